@@ -17,7 +17,7 @@ from evenstream_backend.models import resolve
 from evenstream_backend.settings import STARTER_MODEL
 from evenstream_cli.bench import options, session
 from evenstream_cli.bench.errors import BenchError
-from evenstream_cli.bench.summary import choose_baseline
+from evenstream_cli.bench.report import choose_baseline
 
 RANDOM_MODEL = "random-1b"
 

@@ -15,7 +15,7 @@ from evenstream_backend.engine.drafting import NgramDrafter
 from evenstream_backend.engine.engine import Engine, Policy
 from evenstream_backend.engine.model import Feed
 from evenstream_backend.engine.sequence import Caller, Job
-from evenstream_backend.engine.tokens import pack
+from evenstream_backend.tokens import pack
 
 NUM_SLOTS = 8
 NUM_TRIES = 15

@@ -14,21 +14,20 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from evenstream.access import ApiKeys
+from evenstream._shared.access import ApiKeys
+from evenstream._shared.telemetry import collector_endpoint
 from evenstream.errors import DRAINING, StartupError, Unavailable
 from evenstream.limits import MAX_MESSAGE_BYTES
-from evenstream.tracing import collector_endpoint
 from evenstream.v1 import inference_pb2, inference_pb2_grpc
 from evenstream_backend.loading import load
 from evenstream_backend.loading.generator import Generator
 from evenstream_backend.loading.pooler import Pooler
-from evenstream_backend.rpc.board import Board
 from evenstream_backend.rpc.calls import KeyInterceptor
 from evenstream_backend.rpc.generation import Generation
 from evenstream_backend.rpc.health import Health
 from evenstream_backend.rpc.pooling import Pooling
-from evenstream_backend.rpc.service import Service
-from evenstream_backend.rpc.servicer import Servicer
+from evenstream_backend.rpc.servicer import Service, Servicer
+from evenstream_backend.rpc.status import Board
 from evenstream_backend.rpc.tracker import Tracker
 from evenstream_backend.rpc.workers import Workers
 from evenstream_backend.settings import BackendSettings

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, FilePath
 
-from evenstream.settings import Repeatable, SharedSettings
+from evenstream._shared.settings import Repeatable, SharedSettings
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_PARALLEL = 256  # llama.cpp's LLAMA_MAX_SEQ.

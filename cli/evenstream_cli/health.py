@@ -8,9 +8,9 @@ import httpx
 import typer
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from evenstream._shared.settings import SharedSettings
 from evenstream.channel import ClientTls, open_channel
 from evenstream.errors import StartupError
-from evenstream.settings import SharedSettings
 from evenstream_backend.settings import BackendSettings
 from evenstream_cli.addresses import local_target
 from evenstream_cli.flags import load_settings

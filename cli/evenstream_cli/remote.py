@@ -8,7 +8,7 @@ from typing import Annotated
 import httpx
 import typer
 
-from evenstream.access import is_loopback
+from evenstream._shared.access import is_loopback
 from evenstream.errors import StartupError
 
 SILENCE_TIMEOUT_S = 120  # A gateway sends keep-alives, so this much silence means that it is gone.

@@ -1,8 +1,10 @@
 """Puts the routes and the layers around them together."""
 
+from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -10,24 +12,32 @@ from starlette.types import ASGIApp
 
 from evenstream.errors import BadRequest, EvenstreamError, NotFound
 from evenstream.metadata import REQUEST_ID
-from evenstream_gateway.anthropic import errors as anthropic_errors
-from evenstream_gateway.anthropic import routes as anthropic_routes
-from evenstream_gateway.dialect import Dialect
-from evenstream_gateway.generation.pipeline import UNENFORCED_HEADER
+from evenstream_gateway.admin import metrics as metrics_routes
+from evenstream_gateway.admin import page as page_routes
+from evenstream_gateway.admin import status
+from evenstream_gateway.dialects import tokenize
+from evenstream_gateway.dialects.anthropic import errors as anthropic_errors
+from evenstream_gateway.dialects.anthropic import routes as anthropic_routes
+from evenstream_gateway.dialects.openai import routes as openai_routes
+from evenstream_gateway.dialects.responses import routes as responses_routes
+from evenstream_gateway.dialects.responses.store import ResponseStore
+from evenstream_gateway.dialects.vectors import routes as vector_routes
 from evenstream_gateway.http import access
 from evenstream_gateway.http.errors import ErrorResponse, unexpected
-from evenstream_gateway.http.exchange import Exchange, Gateway
+from evenstream_gateway.http.exchange import ErrorBody, Exchange, Gateway
 from evenstream_gateway.http.middleware import Entrance, Guard, Paths
 from evenstream_gateway.http.openapi import DocumentedApp
-from evenstream_gateway.native import operations, tokens
-from evenstream_gateway.openai import errors as openai_errors
-from evenstream_gateway.openai import routes as openai_routes
-from evenstream_gateway.page import routes as page_routes
-from evenstream_gateway.responses import routes as responses_routes
-from evenstream_gateway.responses.store import ResponseStore
+from evenstream_gateway.pipeline.generate import UNENFORCED_HEADER
 from evenstream_gateway.settings import GatewaySettings
-from evenstream_gateway.telemetry import routes as metrics_routes
-from evenstream_gateway.vectors import routes as vector_routes
+from evenstream_gateway.translate import errors as openai_errors
+
+
+@dataclass(frozen=True)
+class Dialect:
+    router: APIRouter
+    error_body: ErrorBody
+    """Also for refusals that come before the route runs, such as a wrong key."""
+
 
 DEFAULT_ERROR_BODY = openai_errors.error_body
 
@@ -38,15 +48,16 @@ DIALECTS = (
     Dialect(vector_routes.router, openai_errors.error_body),
     Dialect(page_routes.router, DEFAULT_ERROR_BODY),
     Dialect(metrics_routes.router, DEFAULT_ERROR_BODY),
-    Dialect(tokens.router, DEFAULT_ERROR_BODY),
-    Dialect(operations.router, DEFAULT_ERROR_BODY),
+    Dialect(tokenize.router, DEFAULT_ERROR_BODY),
+    Dialect(status.router, DEFAULT_ERROR_BODY),
 )
 _DOCS_PATH, _OPENAPI_PATH = "/docs", "/openapi.json"
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
     """From the inside out. CORS lies outside the key check, because a browser's preflight carries no key."""
-    app: ASGIApp = Guard(_routes(gateway.settings), [access.check_connection_count, access.check_key])
+    check_key = partial(access.check_key, open_paths=page_routes.FILES)
+    app: ASGIApp = Guard(_routes(gateway.settings), [access.check_connection_count, check_key])
     if origins := gateway.settings.cors_origin:
         app = CORSMiddleware(
             app,

@@ -8,26 +8,52 @@ import logging
 import resource
 import signal
 import socket
+import ssl
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import uvloop
 
-from evenstream.access import ApiKeys
+from evenstream._shared.access import ApiKeys
+from evenstream._shared.telemetry import open_tracer
 from evenstream.errors import StartupError
-from evenstream.tracing import open_tracer
 from evenstream_gateway.app import DEFAULT_ERROR_BODY, create_app
-from evenstream_gateway.backends.on_demand import OnDemand
 from evenstream_gateway.backends.pool import Backends
+from evenstream_gateway.backends.replica import OnDemand
 from evenstream_gateway.http.connection import Connections
 from evenstream_gateway.http.drain import Drain
 from evenstream_gateway.http.exchange import Gateway
 from evenstream_gateway.settings import GatewaySettings
-from evenstream_gateway.tls import check_backend_files, server_context
 
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _SPARE_DESCRIPTORS = 1024
+
+
+def server_context(settings: GatewaySettings) -> ssl.SSLContext | None:
+    if settings.tls_cert is None:
+        return None
+    return _load_pair(settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")
+
+
+def check_backend_files(settings: GatewaySettings) -> None:
+    if settings.backend_cert:
+        _load_pair(settings.backend_cert, settings.backend_key, "--backend-cert and --backend-key")
+    if settings.backend_ca:
+        try:
+            ssl.create_default_context(cafile=settings.backend_ca)
+        except OSError as error:
+            raise StartupError(f"--backend-ca must hold PEM certificates: {error}") from None
+
+
+def _load_pair(cert: Path, key: Path | None, flags: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, password="")  # Never prompt for one.
+    except OSError as error:
+        raise StartupError(f"{flags} must be a matching, unencrypted PEM pair: {error}") from None
+    return context
 
 
 def run(settings: GatewaySettings) -> None:

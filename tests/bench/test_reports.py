@@ -7,9 +7,8 @@ import pytest
 from evenstream_cli.bench.charts import write_charts
 from evenstream_cli.bench.charts.timeline import typical_rounds
 from evenstream_cli.bench.errors import BenchError
+from evenstream_cli.bench.report import format_number, markdown_table, summarise
 from evenstream_cli.bench.results import Results, Run, Sample, Timeline
-from evenstream_cli.bench.summary import format_number, summarise
-from evenstream_cli.bench.tables import markdown_table
 
 CHARTS = ("timeline.svg", "summary.svg")
 

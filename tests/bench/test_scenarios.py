@@ -13,10 +13,9 @@ from evenstream_cli.bench.errors import BenchError
 from evenstream_cli.bench.machine import ProcessTree
 from evenstream_cli.bench.runner import Plan, measure
 from evenstream_cli.bench.scenarios import SCENARIOS, select
-from evenstream_cli.bench.scenarios.capacity import NUM_CALLERS, tokens_between
-from evenstream_cli.bench.scenarios.load import is_good, plan_visits
 from evenstream_cli.bench.scenarios.schemas import follows_schema
-from evenstream_cli.bench.scenarios.speed import share_copied, tokens_per_s
+from evenstream_cli.bench.scenarios.sharing import is_good, plan_visits
+from evenstream_cli.bench.scenarios.speed import NUM_CALLERS, share_copied, tokens_between, tokens_per_s
 from evenstream_cli.bench.target import Target
 from evenstream_cli.bench.trial import Scale, Trial
 from tests.support.fake_openai import PERSON, event, plain

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from evenstream.settings import SharedSettings
+from evenstream._shared.settings import SharedSettings
 from evenstream_backend.settings import BackendSettings
 from evenstream_cli.flags import default_text, flag_name, placeholder
 from evenstream_cli.serve.settings import ServeSettings

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from evenstream_cli.chat.conversation import ChatError, Conversation, Part
-from evenstream_cli.chat.screen import harmless, show_reply
+from evenstream_cli.terminal import harmless, show_reply
 
 
 def stream(*deltas, finish_reason="stop", tail=()):

@@ -6,8 +6,7 @@ from evenstream.errors import StartupError
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.settings import STARTER_MODEL, BackendSettings
 from evenstream_cli.serve.banner import STRONGER_MODEL, banner
-from evenstream_cli.serve.names import name_models
-from evenstream_cli.serve.plan import make_plan
+from evenstream_cli.serve.plan import make_plan, name_models
 
 CONFIG = """\
 version = 1

@@ -7,8 +7,7 @@ import pytest
 
 from evenstream.errors import StartupError
 from evenstream_cli.backend_process import REPORTED_EXIT_CODE
-from evenstream_cli.serve.restarts import MAX_QUICK_FAILURES, RestartPolicy
-from evenstream_cli.serve.supervisor import AlreadyReported, Supervisor
+from evenstream_cli.serve.supervisor import MAX_QUICK_FAILURES, AlreadyReported, RestartPolicy, Supervisor
 
 
 @dataclass

@@ -1,8 +1,8 @@
 import pytest
 
-from evenstream.access import ApiKeys
+from evenstream._shared.access import ApiKeys
+from evenstream._shared.settings import SharedSettings
 from evenstream.errors import StartupError, Unauthenticated
-from evenstream.settings import SharedSettings
 
 
 def keys_from(tmp_path, data):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from evenstream.access import digest
+from evenstream._shared.access import digest
 from evenstream.errors import Internal
 from evenstream.v1 import inference_pb2 as pb
 from tests.gateway.rig import CHAT, HELLO, eventually, request_bytes

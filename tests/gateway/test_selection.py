@@ -11,7 +11,7 @@ from evenstream.errors import Cancelled, Unavailable
 from evenstream.metadata import AFFINITY, AUTHORIZATION
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.backends import affinity
-from evenstream_gateway.backends.on_demand import LOAD_FAILED
+from evenstream_gateway.backends.replica import LOAD_FAILED
 from tests.gateway.rig import CHAT, HELLO, eventually, read_until, request_bytes
 from tests.support.fake_backend import HOLD, accepted
 from tests.support.fake_models import FakeModel

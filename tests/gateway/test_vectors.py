@@ -11,7 +11,7 @@ from openai.types import CreateEmbeddingResponse
 from evenstream.errors import BadRequest
 from evenstream.limits import MAX_INPUTS
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_gateway.vectors.embeddings import write_embeddings
+from evenstream_gateway.dialects.vectors.embeddings import write_embeddings
 from tests.gateway.rig import Rig, eventually, read_until, request_bytes
 from tests.support.fake_backend import HOLD
 from tests.support.fake_models import FakeModel, vector_of

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from evenstream.errors import Internal
-from evenstream_gateway.page.files import FILES
+from evenstream_gateway.admin.page import FILES
 from tests.gateway.rig import eventually
 from tests.support.watched_backend import slot
 

@@ -9,8 +9,8 @@ from evenstream_backend.engine.engine import Engine, Policy
 from evenstream_backend.engine.model import Aborted, DecodeFailed, State
 from evenstream_backend.engine.runner import warm_up
 from evenstream_backend.engine.sequence import Job
-from evenstream_backend.engine.tokens import pack
 from evenstream_backend.request import Sampling
+from evenstream_backend.tokens import pack
 
 VOCABULARY_SIZE = 300
 END = 1

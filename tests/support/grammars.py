@@ -6,10 +6,10 @@ from functools import cache
 
 import numpy as np
 
+from evenstream_backend.constraints.grammar import GrammarCompiler, answer_rule
 from evenstream_backend.engine.constraint import Verdict
 from evenstream_backend.llama.weights import Weights
 from evenstream_backend.models import resolve
-from evenstream_backend.prompt.grammar import GrammarCompiler, answer_rule
 from evenstream_backend.request import FormatKind, ResponseFormat
 from evenstream_backend.settings import STARTER_MODEL
 

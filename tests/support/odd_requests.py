@@ -4,8 +4,8 @@ import copy
 
 from hypothesis import strategies as st
 
-from evenstream_gateway.openai import unsupported
-from evenstream_gateway.openai.chat_request import ChatRequest
+from evenstream_gateway.dialects.openai.chat import ChatRequest
+from evenstream_gateway.translate import unsupported
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "enum": ["x"]}}, "required": ["a"]}
 _CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from evenstream_backend.output.pieces import Reasoning, Text
-from evenstream_backend.prompt.preparer import Preparer
+from evenstream_backend.preparer import Preparer
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"

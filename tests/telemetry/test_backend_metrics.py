@@ -4,7 +4,7 @@ import pytest
 
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.sequence import Phase
-from evenstream_backend.rpc.observer import Call, ChoiceEnd
+from evenstream_backend.rpc.tracker import Call, ChoiceEnd
 from evenstream_backend.telemetry.metrics import Metrics
 from tests.support.telemetry import Scrape
 

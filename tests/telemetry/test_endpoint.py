@@ -7,7 +7,7 @@ import httpx
 import pytest
 import trustme
 
-from evenstream.access import ApiKeys
+from evenstream._shared.access import ApiKeys
 from evenstream.errors import StartupError
 from evenstream_backend.settings import BackendSettings
 from evenstream_backend.telemetry.endpoint import MetricsEndpoint

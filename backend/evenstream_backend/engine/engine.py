@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from evenstream_backend.engine.compaction import Compactor
+from evenstream_backend.engine.cache.compaction import Compactor
+from evenstream_backend.engine.cache.prefix_cache import PrefixCache
+from evenstream_backend.engine.cache.ram_tier import RamTier
+from evenstream_backend.engine.cache.slots import Clock, Slot, Slots
 from evenstream_backend.engine.costs import CostModel
 from evenstream_backend.engine.drafting import Drafter
 from evenstream_backend.engine.executor import Executor, Share
 from evenstream_backend.engine.model import Model
 from evenstream_backend.engine.planner import MAX_WIDTH, Offer, Pass, Planner, Reader, Writer
-from evenstream_backend.engine.prefix_cache import PrefixCache
-from evenstream_backend.engine.ram_tier import RamTier
 from evenstream_backend.engine.runner import Runner
 from evenstream_backend.engine.scheduler import Scheduler
 from evenstream_backend.engine.sequence import Job, Phase
-from evenstream_backend.engine.slots import Clock, Slot, Slots
 from evenstream_backend.engine.threads import ThreadTuner
 from evenstream_backend.engine.totals import Totals
 

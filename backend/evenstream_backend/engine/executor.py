@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from evenstream.errors import Internal
+from evenstream_backend.engine.cache.slots import Clock, Slot, Slots
 from evenstream_backend.engine.constraint import Logits
 from evenstream_backend.engine.model import Aborted, DecodeFailed, Feed
 from evenstream_backend.engine.runner import Runner
 from evenstream_backend.engine.scheduler import Scheduler
 from evenstream_backend.engine.sequence import Phase, Sequence
-from evenstream_backend.engine.slots import Clock, Slot, Slots
 from evenstream_backend.engine.totals import Totals
 
 logger = logging.getLogger(__name__)

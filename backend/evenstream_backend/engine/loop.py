@@ -8,7 +8,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Generic, Protocol, TypeVar
 
-from evenstream_backend.engine.abort import Aborter, Cancellable
+from evenstream_backend.engine.runner import Aborter, Cancellable
 
 Job = TypeVar("Job", bound=Cancellable, contravariant=True)
 

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from operator import mul
 
-from evenstream_backend.engine.tokens import Tokens, find_earlier
+from evenstream_backend.tokens import Tokens, find_earlier
 
 _MATCH_LENGTHS = (8, 3)
 # The chance that a match goes on, by the bit length of its own length (3, 4-7, 8-15, longer), before any is seen.

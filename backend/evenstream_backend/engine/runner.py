@@ -1,13 +1,15 @@
 """Runs passes on the model: times them, learns from them, and stops one that nobody waits for."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
 
-from evenstream_backend.engine.abort import Aborter
+from evenstream_backend.engine.cache.slots import Clock
 from evenstream_backend.engine.constraint import Logits
 from evenstream_backend.engine.costs import KNOTS, CostModel, Shape
 from evenstream_backend.engine.model import Feed, Model
 from evenstream_backend.engine.sequence import Job
-from evenstream_backend.engine.slots import Clock
 from evenstream_backend.engine.threads import ThreadTuner
 from evenstream_backend.engine.totals import Totals
 
@@ -15,6 +17,32 @@ _WARM_UP_WIDTH = 32
 _WARM_UP_ROUNDS = 3
 _WARM_UP_S = 0.5
 """No further round of warm-up passes begins after this long."""
+
+
+class Cancellable(Protocol):
+    cancelled: bool
+
+
+class Aborter:
+    def __init__(self, set_aborting: Callable[[bool], None]) -> None:
+        self._set_aborting = set_aborting
+        self._lock = threading.Lock()
+        self._jobs: Sequence[Cancellable] = ()
+
+    @contextmanager
+    def serving(self, jobs: Sequence[Cancellable]) -> Iterator[None]:
+        self._jobs = jobs
+        self.check()
+        try:
+            yield
+        finally:
+            self._jobs = ()
+
+    def check(self) -> None:
+        """Call from any thread after setting a job's `cancelled`."""
+        with self._lock:
+            jobs = self._jobs
+            self._set_aborting(bool(jobs) and all(job.cancelled for job in jobs))
 
 
 def warm_up(model: Model, clock: Clock) -> CostModel:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from evenstream.errors import EvenstreamError, Internal, Overloaded
-from evenstream_backend.engine.prefix_cache import PrefixCache
+from evenstream_backend.engine.cache.prefix_cache import PrefixCache
+from evenstream_backend.engine.cache.slots import Clock, Slot, Slots
 from evenstream_backend.engine.sequence import Ending, Job, Phase, Sequence
-from evenstream_backend.engine.slots import Clock, Slot, Slots
 from evenstream_backend.engine.totals import Totals
 from evenstream_backend.engine.waiting import Ledger, WaitingLine
 

@@ -9,8 +9,8 @@ from evenstream.errors import EvenstreamError
 from evenstream_backend.engine.constraint import Constraint, Logits, Verdict
 from evenstream_backend.engine.ngrams import NgramGuesser
 from evenstream_backend.engine.sampling import Logprobs, Sampler, log_softmax, logprobs_of
-from evenstream_backend.engine.tokens import Tokens, pack
 from evenstream_backend.request import Priority, Sampling
+from evenstream_backend.tokens import Tokens, pack
 
 
 class Ending(Enum):

@@ -11,8 +11,8 @@ import numpy as np
 from evenstream_backend.engine.constraint import Logits
 from evenstream_backend.engine.model import Aborted, DecodeFailed, Feed, State
 from evenstream_backend.llama import library
-from evenstream_backend.llama.abort import AbortFlag
 from evenstream_backend.llama.batch import Batch
+from evenstream_backend.llama.library import AbortFlag
 from evenstream_backend.llama.weights import Weights
 from evenstream_backend.settings import CacheType
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from evenstream_backend.engine.model import DecodeFailed, Feed
 from evenstream_backend.llama import library
-from evenstream_backend.llama.abort import AbortFlag
 from evenstream_backend.llama.batch import Batch
+from evenstream_backend.llama.library import AbortFlag
 from evenstream_backend.llama.weights import Weights
 from evenstream_backend.pooling.batcher import Vectors
 from evenstream_backend.settings import Pooling

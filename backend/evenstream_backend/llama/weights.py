@@ -1,5 +1,6 @@
 """A loaded GGUF file and the facts that it holds."""
 
+import contextlib
 import ctypes
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +10,20 @@ import llama_cpp
 
 from evenstream.errors import StartupError
 from evenstream_backend.llama import library
-from evenstream_backend.llama.huge_pages import prefer_huge_pages
 from evenstream_backend.llama.vocabulary import LlamaVocabulary
+
+_MADV_COLLAPSE = 25
+
+
+def prefer_huge_pages(path: Path) -> None:
+    """A pass reads every weight once, so with 4 KB pages it misses the TLB all the way. The pages stay in the page
+    cache, shared with other replicas and ready for a restart. Does nothing where the system cannot."""
+    ending = f" {path.resolve()}"
+    with contextlib.suppress(OSError):
+        for mapping in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+            if mapping.endswith(ending):
+                start, end = (int(address, 16) for address in mapping.split()[0].split("-"))
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 class Weights:

@@ -1,15 +1,15 @@
 """Loads a model that generates text, and builds its engine."""
 
+import hashlib
 import logging
 import math
 import time
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from evenstream.errors import StartupError
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_backend.engine.determinism import find_variance
-from evenstream_backend.engine.draft_model import ModelDrafter
-from evenstream_backend.engine.drafting import Drafter, NgramDrafter
+from evenstream_backend.engine.drafting import Drafter, ModelDrafter, NgramDrafter
 from evenstream_backend.engine.engine import Engine, Policy
 from evenstream_backend.engine.model import Feed
 from evenstream_backend.engine.planner import MAX_LOGITS
@@ -18,17 +18,33 @@ from evenstream_backend.llama.context import ContextOptions, LlamaContext
 from evenstream_backend.llama.library import ContextRefused
 from evenstream_backend.llama.weights import Weights
 from evenstream_backend.loading import resources
-from evenstream_backend.loading.adapters import load_adapters
+from evenstream_backend.loading.determinism import find_variance
 from evenstream_backend.loading.sizing import MB, Footprint, choose_sizes
 from evenstream_backend.models import resolve
-from evenstream_backend.prompt.preparer import Preparer
-from evenstream_backend.settings import BackendSettings
+from evenstream_backend.preparer import Preparer
+from evenstream_backend.settings import BackendSettings, split_adapter
 from evenstream_backend.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
 _CPU_BATCH, _GPU_BATCH = 256, 1024
 _MOST_DEFAULT_CACHE_RAM = 2048 * MB
+
+
+def load_adapters(weights: Weights, specs: Iterable[str], taken_names: Collection[str]) -> dict[str, str]:
+    """Returns each adapter's fingerprint by its name."""
+    fingerprints: dict[str, str] = {}
+    for spec in specs:
+        name, path = split_adapter(spec)
+        if name in fingerprints or name in taken_names:
+            raise StartupError(f"--lora {spec}: the name {name!r} is taken. Give another as NAME=PATH.")
+        try:
+            with path.open("rb") as file:
+                fingerprints[name] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        except OSError as error:
+            raise StartupError(f"--lora {path} cannot be read: {error.strerror}.") from None
+        weights.load_adapter(name, path)
+    return fingerprints
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from evenstream.errors import StartupError
 from evenstream_backend.models import cache, gguf_file, source
-from evenstream_backend.models.cache import CachedModel
+from evenstream_backend.models.cache import CachedModel, Staging
 from evenstream_backend.models.files import writing_under
 from evenstream_backend.models.source import CheckpointFolder, GgufFile, HubModel
-from evenstream_backend.models.staging import Staging
 
 
 @dataclass(frozen=True)

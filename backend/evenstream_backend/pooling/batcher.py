@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenstream.errors import Internal
-from evenstream_backend.engine.abort import Aborter
 from evenstream_backend.engine.model import Aborted, DecodeFailed
+from evenstream_backend.engine.runner import Aborter
 from evenstream_backend.engine.sequence import Caller
 from evenstream_backend.engine.totals import Totals
 from evenstream_backend.engine.waiting import Ledger

@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 from evenstream.errors import BadRequest
-from evenstream_backend.prompt.conversation import to_turns
-from evenstream_backend.prompt.habits import find_habits, render
-from evenstream_backend.prompt.shield import SEAL, Shield
+from evenstream.limits import MAX_JSON_DEPTH
+from evenstream_backend.prompt.capabilities import find_habits, render
+from evenstream_backend.prompt.conversation import is_shallow, to_turns
+from evenstream_backend.prompt.escaping import SEAL, Shield
 from evenstream_backend.prompt.template import ChatTemplate
-from evenstream_backend.prompt.tools import declared_parameters
-from evenstream_backend.request import Chat, ToolMode
+from evenstream_backend.request import Chat, Tool, ToolMode
 
 _RESERVED = ("messages", "tools", "bos_token", "eos_token", "raise_exception", "strftime_now", "range", "namespace")
 _SWITCHES = ("enable_thinking", "thinking")
@@ -81,3 +81,17 @@ class ChatRenderer:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = self.habits.tool_format.write([("NAME", {"KEY": "VALUE"})])
         return f"You can call these functions:\n{listing}\nTo call one, write:\n{example}"
+
+
+def declared_parameters(tool: Tool, index: int) -> dict[str, Any]:
+    """The caller's schema. An empty one means no arguments."""
+    field = f"tools[{index}].parameters"
+    try:
+        schema = json.loads(tool.parameters.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"{field} is not valid JSON: {error}", field=field) from error
+    if not isinstance(schema, dict):
+        raise BadRequest(f'{field} must be a JSON Schema such as {{"type": "object"}}.', field=field)
+    if not is_shallow(schema):
+        raise BadRequest(f"{field} is nested more than {MAX_JSON_DEPTH} levels deep.", field=field)
+    return schema or {"type": "object", "properties": {}}

@@ -9,8 +9,8 @@ from itertools import takewhile
 from typing import Any
 
 from evenstream.limits import MAX_JSON_DEPTH
-from evenstream_backend.prompt.habits import Habits, Turn, with_typed_parts
-from evenstream_backend.prompt.shield import Shield
+from evenstream_backend.prompt.capabilities import Habits, Turn, with_typed_parts
+from evenstream_backend.prompt.escaping import Shield
 from evenstream_backend.request import Message, ToolCall
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstream_backend.prompt.shield import SEAL, TokenFinder, turn_markers
+from evenstream_backend.prompt.escaping import SEAL, TokenFinder, turn_markers
 from evenstream_backend.vocabulary import Vocabulary
 
 # llama.cpp's time grows with the square of the number of special tokens in one call.

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import grpc
 
-from evenstream.access import ApiKeys, digest
+from evenstream._shared.access import ApiKeys, digest
 from evenstream.errors import EvenstreamError, Internal, Unauthenticated, to_status
 from evenstream.metadata import AUTHORIZATION, bearer_token
 

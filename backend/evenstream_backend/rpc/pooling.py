@@ -16,10 +16,10 @@ from evenstream_backend.engine.sequence import Caller
 from evenstream_backend.loading.pooler import Pooler
 from evenstream_backend.pooling.batcher import PoolingJob, Vectors
 from evenstream_backend.rpc.admission import Admission
-from evenstream_backend.rpc.observer import Call
 from evenstream_backend.rpc.requests import check_count, read_token_ids
-from evenstream_backend.rpc.service import Service
+from evenstream_backend.rpc.servicer import Service
 from evenstream_backend.rpc.status import describe_batcher
+from evenstream_backend.rpc.tracker import Call
 from evenstream_backend.rpc.workers import Workers
 from evenstream_backend.settings import BackendSettings
 

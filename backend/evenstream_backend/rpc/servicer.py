@@ -1,25 +1,57 @@
-"""The methods of `InferenceService`."""
+"""The methods of `InferenceService`, over a loaded model of any task."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from evenstream import limits
-from evenstream.access import ApiKeys, digest
+from evenstream._shared.access import ApiKeys, digest
 from evenstream.errors import DRAINING, BadRequest, Cancelled, Unavailable
 from evenstream.metadata import REQUEST_ID, request_id_from
 from evenstream.v1 import inference_pb2 as pb
 from evenstream.v1.inference_pb2_grpc import InferenceServiceServicer
-from evenstream_backend.rpc.board import Board
+from evenstream_backend.engine.loop import EngineLoop
 from evenstream_backend.rpc.calls import Context, metadata_of, reporting_errors, tenant_of
 from evenstream_backend.rpc.health import Health
-from evenstream_backend.rpc.observer import Call
 from evenstream_backend.rpc.requests import check_count, read_token_ids
-from evenstream_backend.rpc.service import Service
-from evenstream_backend.rpc.tracker import Tracker
+from evenstream_backend.rpc.status import Board
+from evenstream_backend.rpc.tracker import Call, Tracker
 from evenstream_backend.rpc.workers import Workers
+from evenstream_backend.vocabulary import Vocabulary
+
+_JOBS = {pb.TASK_GENERATE: "generate text", pb.TASK_EMBED: "make embeddings", pb.TASK_RERANK: "rerank documents"}
+
+
+class Service(ABC):
+    """Refuses each job until a subclass takes it on."""
+
+    info: pb.ModelInfo
+    vocabulary: Vocabulary
+    loop: EngineLoop[Any]
+
+    async def generate(self, message: pb.GenerateRequest, call: Call, context: "Context[Any, Any]") -> None:
+        raise self.cannot(pb.TASK_GENERATE)
+
+    async def embed(self, message: pb.EmbedRequest, call: Call) -> pb.EmbedResponse:
+        raise self.cannot(pb.TASK_EMBED)
+
+    async def rerank(self, message: pb.RerankRequest, call: Call) -> pb.RerankResponse:
+        raise self.cannot(pb.TASK_RERANK)
+
+    @abstractmethod
+    def tokenize(self, message: pb.TokenizeRequest) -> list[int]:
+        """Runs on a worker thread."""
+
+    @abstractmethod
+    def describe(self) -> pb.GetStatusResponse:
+        """The limits, slots, queue and totals."""
+
+    def cannot(self, task: "pb.Task.ValueType") -> BadRequest:
+        problem = f"{self.info.name} cannot {_JOBS[task]}: it is a model to {_JOBS[self.info.task]}."
+        return BadRequest(f"{problem} Serve and name a model for that job.", field="model", code="unsupported_task")
 
 
 @dataclass

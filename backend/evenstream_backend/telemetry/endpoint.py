@@ -15,7 +15,7 @@ from http import HTTPStatus
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from evenstream.access import ApiKeys
+from evenstream._shared.access import ApiKeys
 from evenstream.errors import StartupError, Unauthenticated
 from evenstream.metadata import AUTHORIZATION, bearer_token
 from evenstream_backend.settings import BackendSettings

@@ -3,24 +3,75 @@
 No label holds a caller's text: every value is one of a few that the server itself chooses.
 """
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 
+import psutil
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from evenstream.buckets import WAIT_BUCKETS_S
+from evenstream._shared.telemetry import WAIT_BUCKETS_S
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.sequence import Phase
-from evenstream_backend.rpc.observer import Call, ChoiceEnd, Observer
+from evenstream_backend.rpc.tracker import Call, ChoiceEnd, Observer
 from evenstream_backend.telemetry.phases import FINISH_REASONS, GUARDS, stretches
-from evenstream_backend.telemetry.state import StateCollector
 
+Rows = dict[str, tuple[float, str]]
+"""A value and its help text, by the metric's name."""
 _GAP_BUCKETS_S = (0.001, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 30)
 _TOKEN_BUCKETS = tuple(2**power for power in range(3, 18))
 _PHASES = {phase: phase.name.lower() for phase in Phase}
 _PREPARING = "preparing"
 _METHODS = {pb.TASK_EMBED: "Embed", pb.TASK_RERANK: "Rerank"}
+
+
+class StateCollector(Collector):
+    def __init__(self, status: Callable[[], pb.GetStatusResponse]) -> None:
+        self._status = status
+        self._started_at = time.time()
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        kinds = (GaugeMetricFamily, _gauges(status) | self._process()), (CounterMetricFamily, _counters(status.totals))
+        for family, rows in kinds:
+            for name, (value, text) in rows.items():
+                yield family(f"evenstream:{name}", text, value)
+
+    def _process(self) -> Rows:
+        return {
+            "start_time_seconds": (self._started_at, "When this backend began to serve, in Unix time."),
+            "resident_memory_bytes": (psutil.Process().memory_info().rss, "Resident memory, mapped weights included."),
+        }
+
+
+def _gauges(status: pb.GetStatusResponse) -> Rows:
+    limits = status.limits
+    busy = [slot for slot in status.slots if slot.phase != pb.Slot.PHASE_IDLE]
+    usage = sum(slot.held_tokens for slot in busy) / max(limits.parallel * limits.max_context, 1)
+    return {
+        "num_requests_running": (len(busy), "Choices that hold a slot."),
+        "num_requests_waiting": (status.num_waiting, "Choices that wait for a slot."),
+        "num_slots": (limits.parallel, "Choices that can run at once."),
+        "kv_cache_usage_perc": (usage, "The share of the KV cache that running choices hold. 1 means all."),
+        "max_gap_seconds": (limits.max_gap_ms / 1000, "The longest wait that a prompt may cause a running stream."),
+        "num_threads": (limits.threads, "Compute threads in use."),
+        "draining": (status.draining, "1 once the backend takes no new work."),
+    }
+
+
+def _counters(totals: pb.Totals) -> Rows:
+    return {
+        "prompt_tokens": (totals.prompt_tokens + totals.cached_tokens, "Prompt tokens read, cached ones included."),
+        "generation_tokens": (totals.completion_tokens, "Tokens generated."),
+        "forced_tokens": (totals.forced_tokens, "Generated tokens that a grammar fixed, so that none was sampled."),
+        "spec_decode_num_draft_tokens": (totals.drafted_tokens, "Tokens drafted."),
+        "spec_decode_num_accepted_tokens": (totals.accepted_draft_tokens, "Drafted tokens that were right."),
+        "num_preemptions": (totals.parks, "Times that a running choice gave up its slot, to continue later."),
+        "engine_steps": (totals.steps, "Steps that did work."),
+        "engine_busy_seconds": (totals.step_seconds, "Time spent in those steps."),
+    }
 
 
 class Metrics(Observer, Collector):

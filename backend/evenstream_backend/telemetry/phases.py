@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_backend.rpc.observer import ChoiceEnd
+from evenstream_backend.rpc.tracker import ChoiceEnd
 
 FINISH_REASONS = {
     pb.FINISH_REASON_STOP: "stop",

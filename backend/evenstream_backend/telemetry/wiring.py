@@ -4,7 +4,7 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator
 
-from evenstream.tracing import open_tracer
+from evenstream._shared.telemetry import open_tracer
 from evenstream_backend.rpc.servicer import Servicer
 from evenstream_backend.settings import BackendSettings
 from evenstream_backend.telemetry.endpoint import MetricsEndpoint

@@ -10,10 +10,9 @@ import uvloop
 from rich.console import Console
 
 from evenstream_cli.bench.errors import BenchError
+from evenstream_cli.bench.report import choose_baseline, format_number, markdown_table, terminal_table
 from evenstream_cli.bench.results import Results, Run, Sample
 from evenstream_cli.bench.runner import Plan, measure
-from evenstream_cli.bench.summary import choose_baseline, format_number
-from evenstream_cli.bench.tables import markdown_table, terminal_table
 from evenstream_cli.bench.target import Target
 
 RESULTS_FILE = "results.json"

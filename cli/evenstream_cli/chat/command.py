@@ -8,8 +8,8 @@ import typer
 
 from evenstream.errors import StartupError
 from evenstream_cli.chat.conversation import ChatError, Conversation
-from evenstream_cli.chat.screen import harmless, show_note, show_reply
 from evenstream_cli.remote import DEFAULT_URL, ApiKey, Roots, Url, open_client
+from evenstream_cli.terminal import harmless, show_note, show_reply
 
 
 def chat(

@@ -12,17 +12,15 @@ from pathlib import Path
 import uvloop
 
 from evenstream import AsyncClient
-from evenstream.access import ApiKeys
+from evenstream._shared.access import ApiKeys
 from evenstream.channel import open_async_channel
 from evenstream.errors import StartupError, Unavailable
 from evenstream_cli.serve.banner import banner
 from evenstream_cli.serve.child import Child
 from evenstream_cli.serve.credentials import with_credentials
-from evenstream_cli.serve.names import name_models
-from evenstream_cli.serve.plan import Plan
-from evenstream_cli.serve.restarts import RestartPolicy
-from evenstream_cli.serve.sleeper import Sleeper
-from evenstream_cli.serve.supervisor import AlreadyReported, Supervisor
+from evenstream_cli.serve.on_demand import Sleeper
+from evenstream_cli.serve.plan import Plan, name_models
+from evenstream_cli.serve.supervisor import AlreadyReported, RestartPolicy, Supervisor
 from evenstream_cli.serve.tasks import run_together
 from evenstream_gateway import server as gateway
 

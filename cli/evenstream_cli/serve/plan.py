@@ -2,16 +2,41 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from evenstream.errors import StartupError
-from evenstream_backend.settings import BackendSettings
+from evenstream.v1 import inference_pb2 as pb
+from evenstream_backend.models import model_name
+from evenstream_backend.settings import BackendSettings, split_adapter
 from evenstream_cli.addresses import local_target
 from evenstream_cli.flags import Values, flag_name, load_settings, variable_name
 from evenstream_cli.serve.config_file import ConfigFile, Layer, read_config
-from evenstream_cli.serve.names import refuse_shared_names
 from evenstream_cli.serve.settings import ONE_MODEL_FIELDS, LoadingSettings, ServeSettings
 from evenstream_gateway.settings import GatewaySettings
+
+
+def name_models(backends: Iterable[BackendSettings]) -> list[pb.ModelInfo]:
+    models = [
+        pb.ModelInfo(
+            name=backend.model_name or model_name(backend.model),
+            aliases=backend.alias,
+            adapters=[split_adapter(spec)[0] for spec in backend.lora],
+        )
+        for backend in backends
+    ]
+    refuse_shared_names(name for model in models for name in (*{model.name, *model.aliases}, *model.adapters))
+    return models
+
+
+def refuse_shared_names(names: Iterable[str]) -> None:
+    """The gateway would take such models for replicas of one, or hide one behind another."""
+    for name, uses in Counter(names).items():
+        if uses > 1:
+            raise StartupError(
+                f"{uses} models are named {name}, counting aliases and adapters. "
+                "Give each its own name in a --config file."
+            )
 
 
 @dataclass(frozen=True)

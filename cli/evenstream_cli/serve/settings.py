@@ -3,7 +3,7 @@
 from pydantic import Field, FilePath
 from pydantic_settings import BaseSettings
 
-from evenstream.settings import Repeatable, SharedSettings
+from evenstream._shared.settings import Repeatable, SharedSettings
 from evenstream_backend.settings import STARTER_MODEL, BackendSettings
 from evenstream_gateway.settings import GatewaySettings
 

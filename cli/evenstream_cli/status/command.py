@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.live import Live
 
 from evenstream.errors import StartupError
-from evenstream_cli.chat.screen import harmless
 from evenstream_cli.remote import DEFAULT_URL, ApiKey, Roots, Url, open_client
 from evenstream_cli.status.gateway import Backend, cancel_request, fetch_backends
 from evenstream_cli.status.history import History
 from evenstream_cli.status.view import draw
+from evenstream_cli.terminal import harmless
 
 POLL_S = 0.5
 

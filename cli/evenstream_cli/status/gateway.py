@@ -9,8 +9,8 @@ from google.protobuf.json_format import ParseDict, ParseError
 
 from evenstream.errors import StartupError
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_cli.chat.screen import harmless
 from evenstream_cli.remote import refusal_in
+from evenstream_cli.terminal import harmless
 
 _ANSWER_TIMEOUT_S = 10
 

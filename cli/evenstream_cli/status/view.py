@@ -8,9 +8,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_cli.chat.screen import harmless
 from evenstream_cli.status.gateway import Backend
 from evenstream_cli.status.history import CELL_BY_INCIDENT, Cell, History, cell_of
+from evenstream_cli.terminal import harmless
 
 _NUM_LISTED_INCIDENTS = 4
 _UNKNOWN = "-"

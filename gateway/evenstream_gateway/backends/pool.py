@@ -9,15 +9,14 @@ from typing import Any, Self, TypeVar
 
 import grpc
 
-from evenstream.access import ApiKeys
+from evenstream._shared.access import ApiKeys
 from evenstream.errors import Unavailable, from_rpc_error
 from evenstream.metadata import AFFINITY, AUTHORIZATION
 from evenstream.resume import RETRY_PAUSE_S, follow_async
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.backends import affinity
 from evenstream_gateway.backends.catalog import Catalog, Offer, Task
-from evenstream_gateway.backends.on_demand import LOAD_FAILED, OnDemand
-from evenstream_gateway.backends.replica import Metadata, Replica
+from evenstream_gateway.backends.replica import LOAD_FAILED, Metadata, OnDemand, Replica
 from evenstream_gateway.settings import GatewaySettings
 
 Found = TypeVar("Found")

@@ -2,11 +2,11 @@
 
 import ipaddress
 import re
+from collections.abc import Collection
 
-from evenstream.access import is_loopback
+from evenstream._shared.access import is_loopback
 from evenstream.errors import BadRequest, Unauthenticated, Unavailable
 from evenstream_gateway.http.exchange import Exchange
-from evenstream_gateway.page.files import FILES
 
 _PRIVATE_SUFFIXES = (".localhost", ".internal")  # No outsider can register a name under these.
 _PORT = re.compile(r":\d*$")
@@ -45,10 +45,13 @@ def check_origin(exchange: Exchange) -> None:
         raise BadRequest(message, code="origin_not_allowed")
 
 
-def check_key(exchange: Exchange) -> None:
-    """Either header may hold the key: some SDKs fill the other with a placeholder."""
+def check_key(exchange: Exchange, open_paths: Collection[str] = ()) -> None:
+    """Either header may hold the key: some SDKs fill the other with a placeholder.
+
+    Anyone may read `open_paths`, since a browser can send no key until the page has loaded and asked for one.
+    """
     keys = exchange.gateway.keys
-    if not keys.required or _is_for_page_file(exchange):
+    if not keys.required or (exchange.method in ("GET", "HEAD") and exchange.path in open_paths):
         return
     offered = exchange.offered_keys
     key = offered[0] if offered else None
@@ -59,11 +62,6 @@ def check_key(exchange: Exchange) -> None:
             raise
         keys.check(key := offered[1])
     exchange.api_key = key
-
-
-def _is_for_page_file(exchange: Exchange) -> bool:
-    """A browser can send no key until the page has loaded and asked for one."""
-    return exchange.method in ("GET", "HEAD") and exchange.path in FILES
 
 
 def _host_name(authority: str) -> str:

@@ -10,17 +10,15 @@ from urllib.parse import quote
 from opentelemetry.trace import Tracer
 from starlette.types import Scope, Send
 
-from evenstream.access import ApiKeys, digest
+from evenstream._shared.access import ApiKeys, digest
+from evenstream._shared.telemetry import TRACEPARENT
 from evenstream.errors import EvenstreamError
 from evenstream.metadata import AFFINITY, AUTHORIZATION, REQUEST_ID, bearer_token, request_id_from
-from evenstream.tracing import TRACEPARENT
 from evenstream_gateway.backends.pool import Backends
 from evenstream_gateway.backends.replica import Metadata
 from evenstream_gateway.http.drain import Drain
+from evenstream_gateway.http.telemetry import METHODS, OTHER, GatewayMetrics, RequestSpan, Summary
 from evenstream_gateway.settings import GatewaySettings
-from evenstream_gateway.telemetry.metrics import GatewayMetrics
-from evenstream_gateway.telemetry.spans import RequestSpan
-from evenstream_gateway.telemetry.summary import METHODS, OTHER, Summary
 
 logger = logging.getLogger("evenstream_gateway.requests")
 

@@ -2,7 +2,7 @@ import threading
 
 from evenstream_backend.engine.loop import EngineLoop
 from evenstream_backend.engine.sequence import Ending, Job
-from evenstream_backend.engine.tokens import pack
+from evenstream_backend.tokens import pack
 from tests.support.fake_engine import Recorder, Rig
 from tests.support.servers import wait_until
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from evenstream_backend.engine.cache.ram_tier import RamTier, Saved
 from evenstream_backend.engine.engine import Policy
 from evenstream_backend.engine.model import State
-from evenstream_backend.engine.ram_tier import RamTier, Saved
 from evenstream_backend.engine.sequence import Caller
-from evenstream_backend.engine.tokens import find_earlier, pack
 from evenstream_backend.request import Priority, Sampling
+from evenstream_backend.tokens import find_earlier, pack
 from tests.support.fake_engine import Rig, continuation, prose
 
 WITH_RAM = Policy(cache_ram_bytes=10**6)

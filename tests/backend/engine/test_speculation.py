@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from evenstream_backend.engine.constraint import Verdict
-from evenstream_backend.engine.draft_model import ModelDrafter
-from evenstream_backend.engine.drafting import NgramDrafter
+from evenstream_backend.engine.drafting import ModelDrafter, NgramDrafter
 from evenstream_backend.engine.engine import Policy
 from evenstream_backend.engine.runner import warm_up
 from evenstream_backend.engine.sequence import Ending

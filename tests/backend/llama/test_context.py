@@ -6,14 +6,13 @@ import time
 import pytest
 
 from evenstream_backend.engine.costs import CostModel
-from evenstream_backend.engine.determinism import find_variance
-from evenstream_backend.engine.draft_model import ModelDrafter
-from evenstream_backend.engine.drafting import NgramDrafter
+from evenstream_backend.engine.drafting import ModelDrafter, NgramDrafter
 from evenstream_backend.engine.engine import Policy
 from evenstream_backend.engine.model import Aborted, DecodeFailed, Feed
 from evenstream_backend.engine.planner import Offer
 from evenstream_backend.llama.context import ContextOptions, LlamaContext
 from evenstream_backend.llama.weights import Weights
+from evenstream_backend.loading.determinism import find_variance
 from tests.support.fake_engine import Rig
 from tests.support.tiny_models import KINDS, write_tiny_model
 

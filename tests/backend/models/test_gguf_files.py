@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evenstream.errors import StartupError
-from evenstream_backend.models import gguf_file, model_name, quants, resolve
+from evenstream_backend.models import gguf_file, model_name, resolve, source
 from tests.backend.models.checkpoints import write_split
 from tests.support.tiny_models import write_tiny_model
 
@@ -147,8 +147,8 @@ def test_a_folder_with_no_model_says_so(tmp_path, refusal):
     ],
 )
 def test_the_right_quant_is_chosen(files, wanted, chosen):
-    models = quants.models_among(files.split())
-    assert models[quants.choose(models, wanted, place="a/b")] == chosen
+    models = source.models_among(files.split())
+    assert models[source.choose(models, wanted, place="a/b")] == chosen
 
 
 @pytest.mark.parametrize(
@@ -163,4 +163,4 @@ def test_the_right_quant_is_chosen(files, wanted, chosen):
     ],
 )
 def test_a_miss_lists_the_choices(files, wanted, message, refusal):
-    assert refusal(quants.choose, quants.models_among(files.split()), wanted, place="a/b").endswith(message)
+    assert refusal(source.choose, source.models_among(files.split()), wanted, place="a/b").endswith(message)

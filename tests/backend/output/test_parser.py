@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from evenstream_backend.output.families import GENERIC, TOOL_FORMATS
 from evenstream_backend.output.formats import ReasoningFormat
 from evenstream_backend.output.parser import Layout, OutputParser
 from evenstream_backend.output.pieces import CallPiece, Reasoning, Text
-from evenstream_backend.prompt.families import GENERIC, TOOL_FORMATS
 from tests.support.scripted import Reply
 
 THINK = ReasoningFormat("<think>", "</think>")

@@ -1,6 +1,6 @@
 import pytest
 
-from evenstream_backend.prompt.grammar import compiler
+from evenstream_backend.constraints.grammar import compiler
 
 
 @pytest.fixture

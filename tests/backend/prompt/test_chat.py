@@ -8,7 +8,7 @@ import pytest
 
 from evenstream.errors import BadRequest, StartupError
 from evenstream_backend.prompt.chat import ChatRenderer
-from evenstream_backend.prompt.shield import Shield
+from evenstream_backend.prompt.escaping import Shield
 from evenstream_backend.prompt.template import ChatTemplate
 from evenstream_backend.request import Chat, Message, Request, Tool, ToolCall, ToolMode
 from tests.support.scripted import CHATML, ByteVocabulary, preparer

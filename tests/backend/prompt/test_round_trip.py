@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from evenstream_backend.prompt.capabilities import find_habits, render
 from evenstream_backend.prompt.conversation import to_turns
-from evenstream_backend.prompt.habits import find_habits, render
-from evenstream_backend.prompt.shield import Shield
+from evenstream_backend.prompt.escaping import Shield
 from evenstream_backend.prompt.template import ChatTemplate
 from evenstream_backend.request import Chat, Message, Request, Tool, ToolCall, ToolMode
 from tests.support.scripted import ByteVocabulary, Speaker, preparer

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenstream.errors import BadRequest
-from evenstream_backend.prompt.shield import Shield, turn_markers
+from evenstream_backend.prompt.escaping import Shield, turn_markers
 from evenstream_backend.prompt.tokenizer import PromptTokenizer
 from evenstream_backend.request import Chat, FormatKind, Message, Request, ResponseFormat, Tool, ToolCall
 from tests.support.scripted import CHATML, ByteVocabulary, preparer

@@ -9,8 +9,7 @@ import pytest
 from evenstream.errors import BadRequest, Internal, Overloaded
 from evenstream_backend.engine.sequence import Caller, Ending
 from evenstream_backend.rpc.admission import Admission
-from evenstream_backend.rpc.choice import ChoiceListener, Route
-from evenstream_backend.rpc.outbox import MAX_UNSENT_TOKENS, Courier, Outbox
+from evenstream_backend.rpc.outputs import MAX_UNSENT_TOKENS, ChoiceListener, Courier, Outbox, Route
 from tests.support.fake_engine import FakeClock
 
 FLOOD = Caller("flood")

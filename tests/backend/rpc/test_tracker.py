@@ -4,9 +4,8 @@ import grpc
 import pytest
 
 from evenstream.errors import BadRequest, Cancelled
-from evenstream_backend.rpc.board import Board
-from evenstream_backend.rpc.observer import Call
-from evenstream_backend.rpc.tracker import Tracker
+from evenstream_backend.rpc.status import Board
+from evenstream_backend.rpc.tracker import Call, Tracker
 from tests.support.fake_engine import FakeClock
 
 

@@ -9,7 +9,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from evenstream.errors import BadRequest
 from evenstream.metadata import AFFINITY
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_gateway.responses.store import ResponseStore
+from evenstream_gateway.dialects.responses.store import ResponseStore
 from tests.gateway.rig import ANSWER
 from tests.support.dialects import ASK, FAILING, RESPONSES, SCHEMA, SCRIPTS, conforming, named_events, turns
 from tests.support.fake_backend import accepted, delta, finished

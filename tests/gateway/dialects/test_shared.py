@@ -9,10 +9,10 @@ from openai.types.responses import ResponseStreamEvent
 
 from evenstream.errors import Cancelled, Unavailable
 from evenstream_gateway import app
-from evenstream_gateway.anthropic.request import MessageRequest
-from evenstream_gateway.anthropic.writer import MessageWriter
-from evenstream_gateway.responses.request import ResponseRequest, translate
-from evenstream_gateway.responses.writer import ResponseWriter
+from evenstream_gateway.dialects.anthropic.reply import MessageWriter
+from evenstream_gateway.dialects.anthropic.request import MessageRequest
+from evenstream_gateway.dialects.responses.reply import ResponseWriter
+from evenstream_gateway.dialects.responses.request import ResponseRequest, translate
 from tests.gateway.rig import ANSWER, eventually, read_until, request_bytes
 from tests.support.dialects import ASK, MESSAGES, RESPONSES, SCHEMA, SCRIPTS, conforming, named_events
 from tests.support.fake_backend import HOLD, WORDS, accepted, delta, finished

@@ -7,9 +7,8 @@ import gguf
 from gguf import PoolingType, TokenType
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from evenstream_backend.models.convert.checkpoint import Checkpoint
+from evenstream_backend.models.convert.checkpoint import WORD_START, Checkpoint, Tokenizer
 from evenstream_backend.models.convert.tensors import Shape, Tensor, TensorStore
-from evenstream_backend.models.convert.tokenizer import WORD_START, Tokenizer
 
 SECOND_TEXT_OFFSET_KEY = "evenstream.second_text_token_offset"
 """A reranker adds one vector to the query's tokens and another to the document's, but llama.cpp always adds the first.

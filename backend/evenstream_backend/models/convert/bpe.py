@@ -1,17 +1,65 @@
 """Describes a language model's BPE tokenizer, byte-level or SentencePiece-style, in a GGUF header."""
 
+import json
 import re
 
 import gguf
 from gguf import TokenType
 
-from evenstream_backend.models.convert import pre_tokenizers
-from evenstream_backend.models.convert.tokenizer import WORD_START, Tokenizer
+from evenstream_backend.models.convert.checkpoint import WORD_START, Json, Tokenizer
 
+_DIGIT = r"\p{N}"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_MARKS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|{_DIGIT}{{1,3}}|{_MARKS}[\r\n]*|{_SPACES}"
+_QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|{_DIGIT}|{_MARKS}[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_DIGIT}|{_MARKS}[\r\n/]*|{_SPACES}"
+_DEEPSEEK_CODER = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT)
+
+# The flag is `ignore_merges`: a word that is in the vocabulary is taken whole.
+_NAMES: dict[tuple[tuple[str, ...], bool], str] = {
+    ((_GPT2,), False): "gpt-2",
+    ((_DIGIT, _GPT2), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "smaug-bpe",
+    ((_QWEN2,), False): "qwen2",
+    ((_TEKKEN,), True): "tekken",
+    (_DEEPSEEK_CODER, False): "deepseek-coder",
+}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _NEVER_MERGED = -1e9
 # llama.cpp ends generation at these whether the header lists them or not.
 _KNOWN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<end_of_turn>"}
+
+
+def identify(tokenizer: Tokenizer) -> str:
+    """Names a byte-level tokenizer's way of splitting text. llama.cpp takes no patterns, only a name from its list.
+    A wrong name still runs, with worse answers, so a splitter that is not listed here is refused."""
+    patterns = tuple(filter(None, map(_pattern, tokenizer.steps("pre_tokenizer"))))
+    if name := _NAMES.get((patterns, bool(tokenizer.model.get("ignore_merges")))):
+        return name
+    raise tokenizer.checkpoint.refusal(
+        f"the pre-tokenizer in tokenizer.json, {ascii(' then '.join(patterns))[:200]}, "
+        f"is none of {', '.join(_NAMES.values())}"
+    )
+
+
+def _pattern(step: Json) -> str | None:
+    """What the step splits off, or the step itself if it does something else."""
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return _GPT2 if step.get("use_regex", True) else None
+        case {"type": "Digits", "individual_digits": True}:
+            return _DIGIT
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            return pattern
+    return json.dumps(step)
 
 
 def describe(tokenizer: Tokenizer, header: gguf.GGUFWriter) -> None:
@@ -34,7 +82,7 @@ def _describe_byte_level(tokenizer: Tokenizer, header: gguf.GGUFWriter) -> None:
         if step["type"] != "NFC":
             raise tokenizer.checkpoint.refusal(f"llama.cpp lacks its tokenizer's {step['type']} normalizer")
     header.add_tokenizer_model("gpt2")
-    header.add_tokenizer_pre(pre_tokenizers.identify(tokenizer))
+    header.add_tokenizer_pre(identify(tokenizer))
     header.add_token_list(tokenizer.tokens)
     header.add_token_types(tokenizer.types)
     header.add_token_merges([" ".join(pair) for pair in _merges(tokenizer)])

@@ -9,9 +9,8 @@ import numpy as np
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
 from evenstream_backend.models.convert import bpe
-from evenstream_backend.models.convert.checkpoint import Checkpoint
+from evenstream_backend.models.convert.checkpoint import Checkpoint, Tokenizer
 from evenstream_backend.models.convert.tensors import Floats, Tensor, TensorStore
-from evenstream_backend.models.convert.tokenizer import Tokenizer
 
 
 class _Rope(BaseModel):

@@ -7,8 +7,8 @@ import matplotlib
 from evenstream_cli.bench.charts.bars import draw_bars
 from evenstream_cli.bench.charts.style import STYLE
 from evenstream_cli.bench.charts.timeline import draw_timeline
+from evenstream_cli.bench.report import summarise
 from evenstream_cli.bench.results import Results
-from evenstream_cli.bench.summary import summarise
 
 
 def write_charts(results: Results, baseline: str, out: Path) -> None:

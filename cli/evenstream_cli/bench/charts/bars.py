@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from evenstream_cli.bench.charts.style import ALARM, INK, WIDTH_IN, colour_of
-from evenstream_cli.bench.summary import Row, format_number
+from evenstream_cli.bench.report import Row, format_number
 
 COLUMNS = 2
 BAR_IN = 0.24

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from evenstream_cli.bench.errors import BenchError
-from evenstream_cli.bench.scenarios import caching, cancelling, capacity, load, schemas, sharing, speed, vectors
+from evenstream_cli.bench.scenarios import caching, cancelling, schemas, sharing, speed, vectors
 from evenstream_cli.bench.scenarios.base import Scenario
 
 SCENARIOS = {
@@ -25,9 +25,9 @@ SCENARIOS = {
         cancelling.bystander,
         cancelling.after_cancel,
         cancelling.ingress,
-        load.mixed,
-        capacity.sustained,
-        capacity.watched,
+        sharing.mixed,
+        speed.sustained,
+        speed.watched,
         vectors.embeddings,
     )
 }

@@ -1,0 +1,1 @@
+"""The rules that an output must follow: schemas, grammars and tool calls."""

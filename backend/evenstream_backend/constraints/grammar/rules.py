@@ -1,0 +1,70 @@
+"""Turns each kind of response format into a Lark expression."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+
+from llguidance import regex_to_lark
+
+from evenstream.errors import BadRequest
+from evenstream.limits import MAX_SCHEMA_BYTES
+from evenstream_backend.constraints.grammar.lexicon import literal
+from evenstream_backend.constraints.grammar.trial import try_grammar
+from evenstream_backend.constraints.schema import Schema, enforceable_schema
+from evenstream_backend.request import FormatKind, ResponseFormat
+
+# One line, spaced as models mostly saw JSON in training. With no choice of whitespace, punctuation and keys are forced.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@dataclass(frozen=True)
+class AnswerRule:
+    expression: str
+    """Can be the body of a rule in a larger Lark grammar."""
+    unenforced: tuple[str, ...] = ()
+
+
+def json_rule(schema: Schema) -> str:
+    """A Lark expression for the documents of an enforceable schema."""
+    keywords = schema if isinstance(schema, dict) else {"allOf": [schema]}
+    return f"%json {json.dumps({**keywords, 'x-guidance': _LAYOUT})}"
+
+
+@lru_cache(maxsize=16)
+def answer_rule(response_format: ResponseFormat) -> AnswerRule:
+    source, field = response_format.source, f"response_format.{response_format.kind}"
+    size = sum(len(text.encode(errors="replace")) for text in (source, *response_format.choices))
+    if size > MAX_SCHEMA_BYTES:
+        raise BadRequest(f"{field} has {size} bytes; the limit is {MAX_SCHEMA_BYTES}.", field=field)
+
+    match response_format.kind:
+        case FormatKind.JSON_OBJECT:
+            return AnswerRule(json_rule({"type": "object"}))
+        case FormatKind.JSON_SCHEMA:
+            checked = enforceable_schema(source, field=f"{field}.schema", strict=response_format.strict)
+            return AnswerRule(json_rule(checked.schema), checked.unenforced)
+        case FormatKind.CHOICES:
+            return AnswerRule(_choices(response_format.choices, field))
+        case _ if not source:
+            raise BadRequest(f"{field} is empty.", field=field)
+        case FormatKind.REGEX:
+            expression = f"/{regex_to_lark(source, 'dw')}/"
+            try_grammar(f"start: {expression}", field=field)
+            return AnswerRule(expression)
+        case FormatKind.GBNF:
+            return _nested(try_grammar(source, field=field, syntax="gbnf"))
+        case FormatKind.LARK:
+            # Tried alone, so that an error gives the caller's own line numbers.
+            return _nested(try_grammar(source, field=field))
+
+
+def _choices(choices: tuple[str, ...], field: str) -> str:
+    if not any(choices):
+        raise BadRequest(f"{field} needs at least one choice that is not empty.", field=field)
+    # As one terminal, thousands of choices cost the parser no more than one.
+    return _nested(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, dict.fromkeys(choices)))}").expression
+
+
+def _nested(lark: str) -> AnswerRule:
+    """Gives a grammar's rules a namespace of their own."""
+    return AnswerRule(f"%lark {{\n{lark}\n}}")

@@ -1,0 +1,136 @@
+"""Rewrites the keywords of objects and arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from evenstream_backend.constraints.schema.contradictions import types_of
+from evenstream_backend.constraints.schema.document import Keywords, Schema, child, fault
+from evenstream_backend.constraints.schema.keywords import FORMS
+from evenstream_backend.constraints.schema.scalars import Skip, counts, exact_pattern, objection
+
+_MAX_PATTERN_PROPERTIES = 32
+
+
+@dataclass(frozen=True)
+class Container:
+    node: Keywords
+    path: str
+    is_shared: bool
+    """Whether other schemas describe the same value."""
+    rewrite: Callable[[Any, str], Schema]
+    skip: Skip
+
+    def array_keywords(self) -> Keywords:
+        node = self.node
+        if "array" not in types_of(node):
+            return {}
+        kept = counts(node, self.path, "Items")
+        # Up to draft 2019-09, a tuple is an array under `items`.
+        head, tail = ("items", "additionalItems") if isinstance(node.get("items"), list) else ("prefixItems", "items")
+        if node.get(head):
+            path = child(self.path, head)
+            kept["prefixItems"] = [self.rewrite(item, child(path, at)) for at, item in enumerate(node[head])]
+        if (rest := self._rest(tail, "unevaluatedItems")) is not None:
+            kept["items"] = rest
+        if False in [*kept.get("prefixItems", ()), rest][: kept.get("minItems", 0)]:
+            raise fault(self.path, f"can never be satisfied: it allows fewer items than minItems, {kept['minItems']}.")
+        if "prefixItems" in kept and not self.is_shared and not kept.keys() & {"minItems", "maxItems"}:
+            # Some generators give a tuple no length, though their parsers accept only the whole of it.
+            kept["minItems"] = [*kept["prefixItems"], False].index(False)
+            kept.setdefault("items", False)
+        if node.get("uniqueItems") and node.get("maxItems", 2) > 1:
+            self.skip("uniqueItems")
+        return kept
+
+    def object_keywords(self, tags: tuple[str, ...]) -> Keywords:
+        """`tags` are the properties by which enclosing unions tell their branches apart."""
+        node = self.node
+        if "object" not in types_of(node):
+            return {}
+        path = child(self.path, "properties")
+        properties = {name: self.rewrite(part, child(path, name)) for name, part in node.get("properties", {}).items()}
+        required = list(dict.fromkeys([*node.get("required", ()), *(tag for tag in tags if tag in properties)]))
+        kept: Keywords = {name: node[name] for name in ("properties", "required") if name in node}
+        kept |= {name: value for name, value in (("properties", properties), ("required", required)) if value}
+        if (rest := self._rest("additionalProperties", "unevaluatedProperties")) is not None:
+            kept["additionalProperties"] = rest
+        elif self._lists_every_property():
+            kept["additionalProperties"] = False
+        kept |= self._pattern_properties()
+        kept |= self._property_names(kept)
+        return kept | self._property_counts(kept)
+
+    def _rest(self, keyword: str, unevaluated: str) -> Schema | None:
+        """The schema of the members that no other keyword names."""
+        if keyword not in self.node and unevaluated in self.node:
+            if self.node.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains")):
+                keyword = unevaluated
+            elif self.node[unevaluated] not in (True, {}):
+                self.skip(unevaluated)
+        return self.rewrite(self.node[keyword], child(self.path, keyword)) if keyword in self.node else None
+
+    def _lists_every_property(self) -> bool:
+        """JSON Schema would let the model invent more, which no caller wants and which is where outputs run away."""
+        properties = self.node.get("properties", {})
+        return (
+            bool(properties)
+            and not self.is_shared
+            and "patternProperties" not in self.node
+            and all(name in properties for name in self.node.get("required", ()))
+            and self.node.get("minProperties", 0) <= len(self.node.get("required", ()))
+        )
+
+    def _pattern_properties(self) -> Keywords:
+        path, given = child(self.path, "patternProperties"), self.node.get("patternProperties")
+        if not given:
+            return {}
+        patterns = {exact_pattern(key, child(path, key)): key for key in list(given)[:_MAX_PATTERN_PROPERTIES]}
+        # llguidance takes only patterns that no name matches two of.
+        if (
+            None in patterns
+            or len(patterns) < len(given)
+            or objection({"patternProperties": dict.fromkeys(patterns, True)})
+        ):
+            self.skip("patternProperties")
+            return {"additionalProperties": True}
+        return {"patternProperties": {new: self.rewrite(given[key], child(path, key)) for new, key in patterns.items()}}
+
+    def _property_names(self, kept: Keywords) -> Keywords:
+        """Maps with typed keys, such as `dict[Colour, int]` and `z.record`, become properties or a pattern."""
+        path = child(self.path, "propertyNames")
+        names = self.rewrite(self.node.get("propertyNames", True), path)
+        rule = {name: names[name] for name in names if name in FORMS} if isinstance(names, dict) else {}
+        rule.pop("type", None)
+        if names is not False and not rule:
+            return {}
+        values, closed = kept.get("additionalProperties", True), {"additionalProperties": False}
+        if not kept.get("properties") and "patternProperties" not in kept:
+            if names is False or rule.keys() == {"enum"}:
+                listed = [name for name in rule.get("enum", ()) if isinstance(name, str)]
+                return {"properties": dict.fromkeys(listed, values), **closed}
+            if rule.keys() == {"pattern"}:
+                return {"patternProperties": {rule["pattern"]: values}, **closed}
+            if rule.keys() <= {"minLength", "maxLength"}:
+                pattern = rf"^[\s\S]{{{rule.get('minLength', 0)},{rule.get('maxLength', '')}}}$"
+                return {"patternProperties": {pattern: values}, **closed}
+        self.skip("propertyNames")
+        return {}
+
+    def _property_counts(self, kept: Keywords) -> Keywords:
+        bounds = counts(self.node, self.path, "Properties")
+        properties, required = kept.get("properties", {}), kept.get("required", [])
+        is_closed = kept.get("additionalProperties") is False and "patternProperties" not in kept
+        if is_closed and bounds.get("minProperties", 0) > len(properties):
+            raise fault(self.path, "can never be satisfied: it allows fewer properties than minProperties.")
+        if bounds.get("minProperties", 0) <= len(required):
+            bounds.pop("minProperties", None)
+        if is_closed and bounds.get("maxProperties", 0) >= len(properties):
+            bounds.pop("maxProperties", None)
+        outline = {"type": "object", "properties": dict.fromkeys(properties, True), "required": required}
+        # llguidance can count only where few properties are optional, and another schema may add more.
+        if bounds and (self.is_shared or objection({**outline, "additionalProperties": not is_closed, **bounds})):
+            for keyword in bounds:
+                self.skip(keyword)
+            return {}
+        return bounds

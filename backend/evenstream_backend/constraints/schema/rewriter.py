@@ -1,0 +1,164 @@
+"""Walks a caller's schema once, checking each part and rewriting it for llguidance.
+
+The result allows only documents that the original allows, apart from the keywords listed as unenforced.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+from evenstream_backend.constraints.schema.containers import Container
+from evenstream_backend.constraints.schema.contradictions import Prover, endless
+from evenstream_backend.constraints.schema.document import Document, Keywords, Schema, child, fault, show
+from evenstream_backend.constraints.schema.keywords import OF_TYPE, check_keywords
+from evenstream_backend.constraints.schema.scalars import check_values, number_keywords, string_keywords, value_keywords
+
+_DEFINITIONS = "#/$defs/"
+_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
+_BEYOND_REACH = (
+    *("not", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
+    *("$dynamicRef", "$recursiveRef"),
+)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What a schema needs to know of those around it."""
+
+    is_shared: bool = False
+    """Other schemas describe the same value, so nothing may be assumed from this one's silence."""
+    tags: tuple[str, ...] = ()
+    """Discriminators. pydantic leaves one out of `required` when it has a default, yet cannot parse without it."""
+
+
+class Rewriter:
+    def __init__(self, document: Document) -> None:
+        self.unenforced: list[str] = []
+        self._document = document
+        self._references: dict[tuple[int, _Place], str] = {}
+        self._pending: list[tuple[str, Any, str, _Place]] = []
+
+    def rewrite(self) -> Schema:
+        field = self._document.field
+        root = self._schema(self._document.root, field, _Place())
+        definitions: dict[str, Schema] = {}
+        paths: dict[str, str] = {}
+        # The list grows as it is read, so a chain of references never deepens the stack.
+        for reference, node, path, place in self._pending:
+            definitions[reference], paths[reference] = self._schema(node, path, place), path
+        if stuck := endless(definitions, self._document.check_time):
+            problem = "can never be satisfied: it must contain itself without end. Make that part optional or nullable."
+            raise fault(paths[stuck[-1]], problem)
+        while isinstance(root, dict) and root.keys() == {"$ref"}:
+            root = definitions[root["$ref"]]
+        if root is False:
+            raise fault(field, "can never be satisfied: it allows no value.")
+        if root is True or not definitions:
+            return root
+        return {**root, "$defs": {name.removeprefix(_DEFINITIONS): part for name, part in definitions.items()}}
+
+    def _schema(self, node: Any, path: str, place: _Place) -> Schema:
+        self._document.check_time()
+        if isinstance(node, bool):
+            return node
+        check_keywords(node, path)
+        if node.get("not") in (True, {}):
+            return False
+        own = self._own_keywords(node, path, place)
+        parts = self._combined(node, path, replace(place, is_shared=place.is_shared or _is_conjunction(node)))
+        typed = {**node, "nullable": False} | ({"type": own["type"]} if "type" in own else {})
+        if reason := Prover(self._document).contradiction([(typed, path)]):
+            raise fault(path, f"can never be satisfied: {reason}.")
+        schema = _all_of(own, parts)
+        return {"anyOf": [schema, {"type": "null"}]} if node.get("nullable") else schema
+
+    def _own_keywords(self, node: Keywords, path: str, place: _Place) -> Keywords:
+        def skip(keyword: str) -> None:
+            self.unenforced.append(child(path, keyword))
+
+        def rewrite_member(member: Any, member_path: str) -> Schema:
+            is_name = member_path == child(path, "propertyNames")
+            return self._schema(*(self._follow(member, member_path) if is_name else (member, member_path)), inside)
+
+        inside = _Place(is_shared=place.is_shared or _is_conjunction(node))
+        own = value_keywords(node, skip) | ({"type": node["type"]} if "type" in node else {})
+        if not own and not inside.is_shared and len(implied := _implied_types(node)) == 1:
+            own["type"] = implied[0]
+        own |= number_keywords(node, path, skip) | string_keywords(node, path, skip)
+        check_values(own, path)
+        container = Container(node, path, inside.is_shared, rewrite_member, skip)
+        own |= container.array_keywords() | container.object_keywords(place.tags)
+        for keyword in _BEYOND_REACH:
+            if node.get(keyword) or (keyword == "contains" and keyword in node):
+                skip(keyword)
+        if "if" in node and ("then" in node or "else" in node):
+            skip("if")
+        return own
+
+    def _combined(self, node: Keywords, path: str, place: _Place) -> list[Schema]:
+        """The other schemas that this one's value must fit."""
+        discriminator = node.get("discriminator")
+        if isinstance(discriminator, dict) and isinstance(tag := discriminator.get("propertyName"), str):
+            place = replace(place, tags=tuple(sorted({*place.tags, tag})))
+        parts: list[Schema] = [{"$ref": self._reference(node["$ref"], path, place)}] if "$ref" in node else []
+        for keyword in _COMBINERS[1:]:
+            if keyword in node:
+                branches = [(branch, child(child(path, keyword), at)) for at, branch in enumerate(node[keyword])]
+                rewritten = [self._schema(branch, branch_path, place) for branch, branch_path in branches]
+                parts += rewritten if keyword == "allOf" else [{"anyOf": rewritten}]
+                if keyword == "oneOf" and not self._are_exclusive(branches, node, path, place):
+                    self.unenforced.append(child(path, keyword))
+        return parts
+
+    def _are_exclusive(self, branches: list[tuple[Any, str]], node: Keywords, path: str, place: _Place) -> bool:
+        """If so, `oneOf` means the same as `anyOf`."""
+        # A documented enum has hundreds of branches, too many to compare in pairs.
+        labels = [branch.get("const") for branch, _ in branches if isinstance(branch, dict)]
+        if len({label for label in labels if isinstance(label, str | int)}) == len(branches):
+            return True
+        common: Keywords = {keyword: node[keyword] for keyword in ("type", "properties") if keyword in node}
+        common["required"] = [*node.get("required", ()), *place.tags]
+        for pair in combinations(branches, 2):
+            self._document.check_time()
+            if not Prover(self._document).contradiction([*pair, (common, path)]):
+                return False
+        return True
+
+    def _reference(self, reference: str, path: str, place: _Place) -> str:
+        node, target_path = self._target(reference, path)
+        key = id(node), place
+        if key not in self._references:
+            self._references[key] = f"{_DEFINITIONS}{len(self._references)}"
+            self._pending.append((self._references[key], node, target_path, place))
+        return self._references[key]
+
+    def _follow(self, node: Any, path: str) -> tuple[Any, str]:
+        """Steps through a bare reference to a list of values."""
+        if isinstance(node, dict) and node.keys() == {"$ref"} and isinstance(node["$ref"], str):
+            target, target_path = self._target(node["$ref"], path)
+            if isinstance(target, dict) and "enum" in target and "propertyNames" not in target:
+                return target, target_path
+        return node, path
+
+    def _target(self, reference: str, path: str) -> tuple[Any, str]:
+        if target := self._document.resolve(reference):
+            return target
+        fix = "Define it" if reference.startswith("#") else "Nothing is fetched, so copy it"
+        raise fault(child(path, "$ref"), f"is {show(reference)}, which is not in this schema. {fix} under $defs.")
+
+
+def _implied_types(node: Keywords) -> list[str]:
+    return [kind for kind, keywords in OF_TYPE.items() if not node.keys().isdisjoint(keywords)]
+
+
+def _is_conjunction(node: Keywords) -> bool:
+    num_parts = len(node.get("allOf", ())) + sum(keyword in node for keyword in ("$ref", "anyOf", "oneOf"))
+    has_own = bool(_implied_types(node)) or "enum" in node or "const" in node or "minProperties" in node
+    return num_parts + (has_own or node.get("type", "object") != "object") > 1
+
+
+def _all_of(own: Keywords, parts: list[Schema]) -> Schema:
+    parts = [*own.pop("allOf", ()), *parts]
+    if not own and len(parts) == 1:
+        return parts[0]
+    return {**own, "allOf": parts} if parts else own

@@ -1,0 +1,1 @@
+"""Where computed tokens are kept, and how a sequence finds them again."""

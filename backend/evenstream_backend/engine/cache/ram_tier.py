@@ -1,0 +1,51 @@
+"""Saved slot states in a bounded amount of memory. The one used longest ago goes first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from evenstream_backend.engine.model import State
+from evenstream_backend.tokens import Tokens, common_prefix
+
+_MAX_ENTRIES = 128  # Each admission compares its prompt with every entry.
+
+
+@dataclass(eq=False, frozen=True)
+class Saved:
+    cache_key: tuple[str, ...]
+    tokens: Tokens
+    state: State
+
+    def covers(self, cache_key: tuple[str, ...], tokens: Tokens) -> bool:
+        """Whether the state after `tokens` can be had from this one."""
+        return (
+            self.cache_key == cache_key
+            and self.state.rewind_floor <= len(tokens) <= len(self.tokens)
+            and self.tokens[len(tokens) - 1] == tokens[-1]
+            and common_prefix(self.tokens, tokens) == len(tokens)
+        )
+
+
+class RamTier:
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self._entries: list[Saved] = []
+
+    def __iter__(self) -> Iterator[Saved]:
+        return iter(self._entries)
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(entry.state.data.size for entry in self._entries)
+
+    def covers(self, cache_key: tuple[str, ...], tokens: Tokens) -> bool:
+        return any(entry.covers(cache_key, tokens) for entry in self._entries)
+
+    def add(self, saved: Saved) -> None:
+        """Adds an entry, or marks it as just used. It replaces the entries that it covers."""
+        if saved.state.data.size > self.max_bytes:
+            return
+        kept = [old for old in self._entries if old is not saved and not saved.covers(old.cache_key, old.tokens)]
+        self._entries = [*kept, saved][-_MAX_ENTRIES:]
+        excess = self.num_bytes - self.max_bytes
+        while excess > 0:
+            excess -= self._entries.pop(0).state.data.size

@@ -1,0 +1,1 @@
+"""Routes for operators: status, cancel, metrics and the live page."""

@@ -1,0 +1,152 @@
+"""A request for a message, and its translation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from evenstream.errors import BadRequest
+from evenstream.limits import MAX_STOPS, MAX_TOOLS
+from evenstream.v1 import inference_pb2 as pb
+from evenstream_gateway.dialects.anthropic.messages import Text, Turns, to_messages
+from evenstream_gateway.http.validation import Int32, Items, Shape, at_most, unchecked
+from evenstream_gateway.pipeline.fields import FieldNames
+from evenstream_gateway.pipeline.generate import Call
+from evenstream_gateway.translate.flat_formats import FormatField, UncheckedFormat
+from evenstream_gateway.translate.options import Effort, Sampling, foreign_options, to_effort
+from evenstream_gateway.translate.tools import ToolLayout
+from evenstream_gateway.translate.unsupported import Option, refuse_unsupported
+
+_FORMAT = FormatField("output_config", ("schema",))
+_TOOL_LAYOUT = ToolLayout("custom", "input_schema")
+_TOOL_MODES = {"auto": pb.ToolChoice.MODE_AUTO, "any": pb.ToolChoice.MODE_REQUIRED, "none": pb.ToolChoice.MODE_NONE}
+_RENAMES = {
+    r"messages\[.*": "messages",
+    r"(tools\[\d+\])\.parameters": r"\1.input_schema",
+    "stop": "stop_sequences",
+    "reasoning_budget": "thinking.budget_tokens",
+    "user": "metadata.user_id",
+}
+_NEVER_CUT = "A prompt is never cut here."
+_KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+_UNSUPPORTED = foreign_options(thinking_field="thinking", limit_field="max_tokens") | {
+    "stop": Option(([], ""), "Use stop_sequences."),
+    "parallel_tool_calls": Option((True,), "Use tool_choice.disable_parallel_tool_use."),
+    "mcp_servers": Option(([],), "Send only tools that you run."),
+    "container": Option(),
+    "resumption": Option(),
+    "compaction": Option((), _NEVER_CUT),
+    "context_management": Option(({}, {"edits": []}, _KEEP_THINKING), _NEVER_CUT),
+}
+_EXAMPLE: dict[str, Any] = {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 32}
+
+
+class CustomTool(Shape):
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any] | None = None
+    strict: bool = Field(False, description="Refuse the request if a keyword cannot be enforced.")
+
+
+class ToolUseChoice(Shape):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = Field(default="", description="With the type `tool`.")
+    disable_parallel_tool_use: bool = False
+
+    def translate(self) -> pb.ToolChoice:
+        if (self.type == "tool") != bool(self.name):
+            raise BadRequest('tool_choice.name and the type "tool" go together.', field="tool_choice.name")
+        return pb.ToolChoice(name=self.name) if self.name else pb.ToolChoice(mode=_TOOL_MODES[self.type])
+
+
+class Thinking(Shape):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Int32 | None = None
+    display: Literal["summarized", "omitted"] = Field(default="summarized", description="`summarized` shows all of it.")
+
+
+class OutputConfig(Shape):
+    model_config = ConfigDict(extra="allow")
+
+    format: UncheckedFormat = None
+    effort: Effort | None = Field(default=None, description="How much to think, if `thinking` is on.")
+
+
+class Metadata(Shape):
+    user_id: str = Field(default="", description="The end user. Waiting requests take turns by API key, then by user.")
+
+
+class Thread(Shape):
+    type: str = Field(description="Any but `create` is refused, with the code that makes the SDK send its history.")
+
+
+class MessageRequest(Sampling):
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    messages: Turns
+    system: Text = Field(default_factory=list)
+    max_tokens: Int32 | None = None
+    stop_sequences: Annotated[Items[str], at_most(MAX_STOPS)] = Field(default_factory=list)
+    tools: Annotated[list[Annotated[Any, unchecked(CustomTool)]], at_most(MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: ToolUseChoice = Field(default_factory=ToolUseChoice)
+    thinking: Thinking = Thinking(type="disabled")
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: UncheckedFormat = Field(None, description="The older name of `output_config.format`.")
+    metadata: Metadata = Field(default_factory=Metadata)
+    thread: Thread | None = None
+
+
+def translate_for_answer(value: dict[str, Any]) -> tuple[MessageRequest, Call]:
+    body, call = translate(value)
+    messages = call.request.messages
+    if len(messages) > 1 and messages[-1] == pb.Message(role="assistant"):
+        del messages[-1]  # An empty prefill asks for nothing.
+    if messages[-1].role == "assistant":
+        field = f"messages[{len(body.messages) - 1}]"
+        raise BadRequest(
+            f"{field} is a final assistant message (prefill), which is not supported. End with a user message. "
+            "To get JSON, use output_config.format.",
+            field=field,
+            code="unsupported_value",
+        )
+    return body, call
+
+
+def translate(value: dict[str, Any]) -> tuple[MessageRequest, Call]:
+    body = MessageRequest.check(value)
+    _refuse_unsupported(body)
+    answer_format = _FORMAT.translate(_FORMAT.read(body.output_config.format or body.output_format))
+    thinks = body.thinking.type != "disabled"
+    request = body.to_request(
+        messages=to_messages(body.system, body.messages),
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences,
+        response_format=answer_format.message,
+        tools=[_to_tool(tool, index) for index, tool in enumerate(body.tools)],
+        tool_choice=body.tool_choice.translate(),
+        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
+        reasoning_budget=body.thinking.budget_tokens if thinks else 0,
+        reasoning_effort=to_effort(body.output_config.effort or "high") if thinks else None,
+        user=body.metadata.user_id,
+    )
+    return body, Call(request, FieldNames(_RENAMES | answer_format.renames))
+
+
+def _refuse_unsupported(body: MessageRequest) -> None:
+    if body.thread and body.thread.type != "create":
+        message = "thread cannot be continued: this server keeps none. Send the whole conversation without it."
+        raise BadRequest(message, field="thread", code="thread_unsupported_request")
+    _FORMAT.refuse_strays(body.extras, body.output_config.model_extra or {})
+    refuse_unsupported(body.extras, _UNSUPPORTED)
+    if body.output_config.format and body.output_format:
+        message = "output_config.format and output_format both constrain the answer. Give only the first."
+        raise BadRequest(message, field="output_format")
+    if not body.messages:
+        raise BadRequest("messages is empty. Give at least one.", field="messages")
+
+
+def _to_tool(value: object, index: int) -> pb.Tool:
+    _TOOL_LAYOUT.check(value, index)
+    tool = CustomTool.check(value, at=("tools", index))
+    return _TOOL_LAYOUT.translate(
+        index, tool.input_schema, name=tool.name, description=tool.description, strict=tool.strict
+    )

@@ -1,0 +1,111 @@
+"""An embeddings request in OpenAI's form, and its reply."""
+
+import asyncio
+import base64
+import io
+import struct
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+from pydantic_core import to_json
+from typing_extensions import TypedDict
+
+from evenstream.errors import BadRequest
+from evenstream.limits import MAX_INPUTS
+from evenstream.v1 import inference_pb2 as pb
+from evenstream_gateway.dialects.vectors.options import Options, Usage, usage_of
+from evenstream_gateway.http.validation import Int32, kind_of, unchecked
+from evenstream_gateway.pipeline.fields import FieldNames
+
+Encoding = Literal["float", "base64"]
+
+_EXAMPLE: dict[str, Any] = {"input": ["A quiet pond.", "A loud street."]}
+_PARTS = r"(?:\.text|\.token_ids)?"
+_NAMES_FOR_ONE = FieldNames({rf"inputs(?:\[0\])?{_PARTS}": "input"})
+_NAMES_FOR_MANY = FieldNames({rf"inputs(\[\d+\]){_PARTS}": r"input\1", "inputs": "input"})
+_VALUES_AT_ONCE = 8192
+"""Written between two turns of the event loop. All of a large reply at once would stall running streams."""
+
+
+class EmbeddingRequest(Options):
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    input: Annotated[Any, unchecked(str | list[str] | list[int] | list[list[int]])] = Field(
+        description=f"Up to {MAX_INPUTS} texts. Token ids need the server's --embedding-token-ids."
+    )
+    encoding_format: Encoding = Field("float", description="`base64` holds little-endian 32-bit floats.")
+    dimensions: Int32 | None = Field(None, description="Keep this many leading components, scaled to length 1.")
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(TypedDict):
+    object: Literal["list"]
+    model: str
+    usage: Usage
+    data: list[Embedding]
+
+
+@dataclass(frozen=True)
+class Embed:
+    model: str | None
+    request: pb.EmbedRequest
+    field_names: FieldNames
+    encoding: Encoding
+
+
+def translate_embeddings(value: dict[str, Any], *, takes_token_ids: bool) -> Embed:
+    body = EmbeddingRequest.check_supported(value)
+    request = pb.EmbedRequest(dimensions=body.dimensions, truncate=body.truncate, user=body.user)
+    if not isinstance(body.input, list) or not body.input or type(body.input[0]) is int:
+        request.inputs.append(_to_input(body.input, "input", takes_token_ids))
+        return Embed(body.model, request, _NAMES_FOR_ONE, body.encoding_format)
+    if len(body.input) > MAX_INPUTS:
+        raise BadRequest(f"input has {len(body.input)} items; the limit is {MAX_INPUTS}.", field="input")
+    for index, item in enumerate(body.input):
+        request.inputs.append(_to_input(item, f"input[{index}]", takes_token_ids))
+    return Embed(body.model, request, _NAMES_FOR_MANY, body.encoding_format)
+
+
+def _to_input(item: object, field: str, takes_token_ids: bool) -> pb.EmbedInput:
+    if item in ("", []):
+        raise BadRequest(f"{field} is empty, so it has no embedding. Give some text.", field=field)
+    if isinstance(item, str):
+        return pb.EmbedInput(text=item)
+    if not (isinstance(item, list) and all(type(token) is int for token in item)):
+        raise BadRequest(f"{field} must be a string, not {kind_of(item)}.", field=field, code="invalid_type")
+    if not takes_token_ids:
+        message = (
+            f"{field} is token ids. Another tokenizer's ids would give wrong vectors, so send text: in LangChain, "
+            "OpenAIEmbeddings(check_embedding_ctx_length=False). If they are this model's own, start the server "
+            "with --embedding-token-ids."
+        )
+        raise BadRequest(message, field=field, code="unsupported_parameter")
+    if not 0 <= min(item) <= max(item) < 2**31:
+        raise BadRequest(f"{field} holds a number that is not a token id.", field=field)
+    return pb.EmbedInput(token_ids=item)
+
+
+async def write_embeddings(reply: pb.EmbedResponse, encoding: Encoding) -> bytes:
+    empty = EmbeddingList(object="list", model=reply.model, usage=usage_of(reply.prompt_tokens), data=[])
+    output = io.BytesIO()  # It hands over its bytes with no copy, which joining megabytes would make in one go.
+    output.write(to_json(empty).removesuffix(b"]}"))
+    num_values = 0
+    for index, vector in enumerate(reply.embeddings):
+        row = Embedding(object="embedding", index=index, embedding=_encode(vector, encoding))
+        output.writelines((b"," if index else b"", to_json(row)))
+        if (num_values := num_values + len(vector.values)) >= _VALUES_AT_ONCE:
+            num_values = 0
+            await asyncio.sleep(0)
+    output.write(b"]}")
+    return output.getvalue()
+
+
+def _encode(vector: pb.Embedding, encoding: Encoding) -> list[float] | str:
+    values = vector.values[:]
+    return values if encoding == "float" else base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()

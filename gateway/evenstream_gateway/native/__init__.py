@@ -1,1 +1,0 @@
-"""Evenstream's own routes, which belong to no other API."""

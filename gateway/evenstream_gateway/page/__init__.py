@@ -1,1 +1,0 @@
-"""The live page at `/`, and the route by which it cancels a request."""

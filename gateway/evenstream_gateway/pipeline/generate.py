@@ -1,0 +1,158 @@
+"""Runs a generation, streamed or plain: the same events either way, told to a dialect's writer."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from typing import Protocol
+from urllib.parse import quote
+
+from evenstream.errors import EvenstreamError
+from evenstream.v1 import inference_pb2 as pb
+from evenstream_gateway.http.exchange import Exchange
+from evenstream_gateway.http.relay import EventStream, Relay
+from evenstream_gateway.pipeline.fields import FieldNames
+
+Events = AsyncGenerator[pb.GenerateResponse, None]
+UNENFORCED_HEADER = "x-evenstream-unenforced"
+_MAX_UNENFORCED_CHARS = 1500  # nginx fails a reply whose headers pass 4 KB in all.
+
+
+@dataclass(frozen=True)
+class Call:
+    request: pb.GenerateRequest
+    field_names: FieldNames
+
+
+async def accepted_by(events: Events, call: Call) -> pb.Accepted:
+    """Takes a stream's first event. Every refusal comes before it."""
+    try:
+        accepted = (await anext(events)).accepted
+    except EvenstreamError as error:
+        raise call.field_names.error(error) from None
+    accepted.unenforced_keywords[:] = [call.field_names.path(path) for path in accepted.unenforced_keywords]
+    return accepted
+
+
+async def merge(streams: Sequence[Events], num_choices_each: int) -> Events:
+    """Interleaves accepted streams, numbering their choices one after another. One's failure is everyone's."""
+    inbox: asyncio.Queue[pb.GenerateResponse | Exception | None] = asyncio.Queue(len(streams))
+
+    async def forward(events: Events, first_index: int) -> None:
+        try:
+            async for event in events:
+                if (kind := event.WhichOneof("event")) in ("delta", "finished"):
+                    getattr(event, kind).index += first_index
+                    await inbox.put(event)
+        except Exception as error:
+            await inbox.put(error)
+        else:
+            await inbox.put(None)
+
+    tasks = [asyncio.create_task(forward(events, i * num_choices_each)) for i, events in enumerate(streams)]
+    try:
+        for _ in streams:
+            while (item := await inbox.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)  # A generator cannot be closed while a task is still inside it.
+
+
+class Writer(Protocol):
+    """Turns events into a dialect's bytes. A plain reply's writer returns nothing until `end`."""
+
+    def start(self, accepted: pb.Accepted) -> bytes: ...
+
+    def delta(self, delta: pb.Delta) -> bytes: ...
+
+    def finished(self, finished: pb.Finished) -> bytes: ...
+
+    def end(self, usage: pb.Usage) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A translated request. Several calls are several prompts, which differ in nothing else."""
+
+    model: str | None
+    calls: Sequence[Call]
+    writer: Writer
+    stream: EventStream | None
+
+    def response(self, exchange: Exchange) -> Relay:
+        return Relay(lambda relay: self._run(exchange, relay), self.stream)
+
+    @property
+    def _num_choices_each(self) -> int:
+        return self.calls[0].request.n or 1
+
+    async def _run(self, exchange: Exchange, relay: Relay) -> bytes:
+        backends = exchange.gateway.backends
+        model = await backends.resolve(self.model)
+        if backends.is_asleep(model):
+            relay.accept({})  # A load can outlast an ingress's patience, so keep-alives start now.
+        usage = pb.Usage()
+        async with AsyncExitStack() as stack:
+            streams = []
+            for call in self.calls:
+                events = await stack.enter_async_context(
+                    aclosing(backends.generate(model, call.request, exchange.metadata))
+                )
+                accepted = await accepted_by(events, call)
+                usage.prompt_tokens += accepted.prompt_tokens
+                streams.append(events)
+            if len(streams) > 1:
+                events = await stack.enter_async_context(aclosing(merge(streams, self._num_choices_each)))
+
+            exchange.figures["prompt_tokens"] = usage.prompt_tokens
+            relay.accept(_unenforced_header(accepted.unenforced_keywords))
+            if opening := self.writer.start(accepted):
+                await relay.write(opening)
+            await self._pass_on(events, usage, exchange, relay)
+        return self.writer.end(usage)
+
+    async def _pass_on(self, events: Events, usage: pb.Usage, exchange: Exchange, relay: Relay) -> None:
+        num_tokens = 0
+        try:
+            async for event in events:
+                match event.WhichOneof("event"):
+                    case "delta":
+                        delta = event.delta
+                        if not num_tokens:
+                            exchange.figures["first_token_ms"] = exchange.elapsed_ms
+                        num_tokens += len(delta.token_ids)
+                        data = self.writer.delta(delta)
+                    case "finished":
+                        self._count(event.finished, usage)
+                        data = self.writer.finished(event.finished)
+                    case _:
+                        continue
+                if data:
+                    await relay.write(data)
+        finally:
+            completion_tokens = max(num_tokens, usage.completion_tokens)
+            exchange.figures.update(cached_tokens=usage.cached_tokens, completion_tokens=completion_tokens)
+
+    def _count(self, finished: pb.Finished, total: pb.Usage) -> None:
+        total.completion_tokens += finished.usage.completion_tokens
+        total.reasoning_tokens += finished.usage.reasoning_tokens
+        if finished.index % self._num_choices_each == 0:  # A prompt's choices share one reading of it.
+            total.cached_tokens += finished.usage.cached_tokens
+
+
+def _unenforced_header(paths: Sequence[str]) -> dict[str, str]:
+    """The paths hold the caller's property names, so they are percent-encoded, and their length is bounded."""
+    shown: list[str] = []
+    num_chars = 0
+    for path in paths:
+        encoded = quote(path, safe="[]$/")
+        num_chars += len(encoded) + len(", ")
+        if num_chars > _MAX_UNENFORCED_CHARS:
+            shown.append(f"+{len(paths) - len(shown)} more")
+            break
+        shown.append(encoded)
+    return {UNENFORCED_HEADER: ", ".join(shown)} if shown else {}

@@ -1,1 +1,0 @@
-"""What the gateway tells of its work: Prometheus metrics, and a span for each request."""

@@ -1,0 +1,1 @@
+"""What gateway and backend share and a client does not need. Internal."""
