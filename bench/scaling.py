@@ -12,9 +12,9 @@ import numpy as np
 
 from evenstream_backend.engine.costs import CostModel
 from evenstream_backend.engine.drafting import NgramDrafter
-from evenstream_backend.engine.engine import Engine, Policy
+from evenstream_backend.engine.engine import Engine, EngineConfig
 from evenstream_backend.engine.model import Feed
-from evenstream_backend.engine.sequence import Caller, Job
+from evenstream_backend.engine.sequence import Caller, SequenceGroup
 from evenstream_backend.tokens import pack
 
 NUM_SLOTS = 8
@@ -54,11 +54,11 @@ def measure_us(num_waiting: int, prompt_length: int) -> tuple[float, float]:
     """The best times to run a step, and to give a waiting request a slot."""
     model: Any = IdleModel()
     listener: Any = Silence()
-    engine = Engine(model, CostModel({1: 1e-6}), Policy(), time.monotonic, NgramDrafter())
+    engine = Engine(model, CostModel({1: 1e-6}), EngineConfig(), time.monotonic, NgramDrafter())
     random = np.random.default_rng(0)
     for number in range(NUM_SLOTS + NUM_TRIES + num_waiting):
         prompt = pack(random.integers(50_000, size=prompt_length).tolist())
-        job = Job("request", prompt, 2**19, (), caller=Caller(user=str(number % 10)))
+        job = SequenceGroup("request", prompt, 2**19, (), caller=Caller(user=str(number % 10)))
         job.add_choice(0, listener)
         engine.submit(job)
     while not all(slot.sequence and slot.sequence.num_generated for slot in engine.slots):

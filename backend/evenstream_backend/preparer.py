@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from evenstream.errors import BadRequest
-from evenstream_backend.constraints.output_constraint import Steering
-from evenstream_backend.constraints.output_plan import OutputPlanner, Plan
+from evenstream_backend.constraints.output_constraint import OutputConstraint
+from evenstream_backend.constraints.output_plan import OutputPlan, OutputPlanner
 from evenstream_backend.engine.constraint import Constraint
 from evenstream_backend.output.parser import OutputParser
 from evenstream_backend.prompt.chat import ChatRenderer
-from evenstream_backend.prompt.escaping import SEAL, Shield, turn_markers
+from evenstream_backend.prompt.escaping import SEAL, SpecialTokenEscaper, turn_markers
 from evenstream_backend.prompt.template import ChatTemplate
 from evenstream_backend.prompt.tokenizer import PromptTokenizer
-from evenstream_backend.request import Chat, Gap, Request, ToolMode
+from evenstream_backend.request import Chat, Infill, Request, ToolMode
 from evenstream_backend.vocabulary import Vocabulary
 
 # Shorter prompts tokenize so quickly that a refusal can give their exact size.
@@ -27,7 +27,7 @@ class Prepared:
     max_tokens: int
     capped: bool
     """Whether `max_tokens` is the server's cap on a response format."""
-    _plan: Plan
+    _plan: OutputPlan
     _pieces: Sequence[bytes]
     _control_ids: frozenset[int]
     _seed: int
@@ -40,7 +40,7 @@ class Prepared:
         """The state of choice `index` before its first token."""
         plan = self._plan
         parser = OutputParser(self._pieces, self._control_ids, plan.layout, lambda call: self._call_id(index, call))
-        return Steering(plan.rules, parser, self.max_tokens) if plan.rules else None, parser
+        return OutputConstraint(plan.rules, parser, self.max_tokens) if plan.rules else None, parser
 
     def _call_id(self, choice_index: int, call_index: int) -> str:
         """Not random, so that a resumed or repeated request gives the same bytes."""
@@ -66,7 +66,7 @@ class Preparer:
         self._format_max_tokens = format_max_tokens
         self._control_ids = frozenset(vocabulary.control_tokens.values())
         self._tokenizer = PromptTokenizer(vocabulary)
-        shield = Shield(turn_markers(vocabulary))
+        shield = SpecialTokenEscaper(turn_markers(vocabulary))
         bos, eos = (
             "" if token is None else vocabulary.pieces[token].decode(errors="replace")
             for token in (vocabulary.bos_id, vocabulary.eos_id)
@@ -96,7 +96,7 @@ class Preparer:
             self._refuse_if_huge([rendered.replace(SEAL, "")], "messages")
             tokens = self._fitting(self._tokenize_rendered(rendered), "messages")
             plan = self._planner.for_chat(request, prompt, renderer, rendered)
-        elif isinstance(prompt, Gap):
+        elif isinstance(prompt, Infill):
             tokens = self._fitting(self._tokenize_gap(prompt), "prompt")
             plan = self._planner.for_text(request)
         elif isinstance(prompt, str):
@@ -130,7 +130,7 @@ class Preparer:
     def _tokenize_rendered(self, rendered: str) -> list[int]:
         return self._tokenizer.with_one_bos(self._tokenizer.tokenize_rendered(rendered))
 
-    def _tokenize_gap(self, gap: Gap) -> list[int]:
+    def _tokenize_gap(self, gap: Infill) -> list[int]:
         if self._vocabulary.fim_ids is None:
             message = "suffix needs a model with fill-in-the-middle tokens, and this one has none. Leave it out."
             raise BadRequest(message, field="suffix", code="unsupported_parameter")

@@ -56,7 +56,7 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Gap:
+class Infill:
     """Text with its middle missing."""
 
     prefix: str
@@ -85,7 +85,7 @@ class ResponseFormat:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     seed: int = 0
     temperature: float = 1.0
     top_p: float = 1.0
@@ -107,9 +107,14 @@ class Priority(IntEnum):
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Chat | Gap | str | tuple[int, ...]
-    sampling: Sampling = Sampling()
+    prompt: Chat | Infill | str | tuple[int, ...]
+    sampling: SamplingParams = SamplingParams()
     max_tokens: int | None = None
     num_choices: int = 1
     stops: tuple[str, ...] = ()
     response_format: ResponseFormat | None = None
+
+
+# Released names.
+Gap = Infill
+Sampling = SamplingParams

@@ -27,7 +27,7 @@ from evenstream_backend.rpc.generation import Generation
 from evenstream_backend.rpc.health import Health
 from evenstream_backend.rpc.pooling import Pooling
 from evenstream_backend.rpc.servicer import Service, Servicer
-from evenstream_backend.rpc.status import Board
+from evenstream_backend.rpc.status import RecentStats
 from evenstream_backend.rpc.tracker import Tracker
 from evenstream_backend.rpc.workers import Workers
 from evenstream_backend.settings import BackendSettings
@@ -73,7 +73,7 @@ async def _serve(
     model: Generator | Pooler, settings: BackendSettings, keys: ApiKeys, credentials: grpc.ServerCredentials | None
 ) -> None:
     event_loop = asyncio.get_running_loop()
-    board, workers = Board(), Workers()
+    board, workers = RecentStats(), Workers()
     tracker = Tracker(board)
     service = (
         Generation(model, settings, tracker, workers)

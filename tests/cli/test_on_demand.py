@@ -7,7 +7,7 @@ import pytest
 
 from evenstream.errors import DRAINING, Unavailable
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_cli.serve.on_demand import CHECKS_PER_IDLE_TIME, Sleeper
+from evenstream_cli.serve.on_demand import CHECKS_PER_IDLE_TIME, OnDemandLoader
 from evenstream_cli.serve.settings import LoadingSettings
 from evenstream_cli.serve.supervisor import AlreadyReported
 from evenstream_gateway.backends.replica import LOAD_FAILED
@@ -29,7 +29,9 @@ class World:
         self.loads = asyncio.Queue()
         self.gives_up = asyncio.Event()
         self._ticks = asyncio.Queue()
-        self.sleeper = Sleeper(pb.ModelInfo(name="tiny"), LoadingSettings(**settings), self, self.status, 5, self.sleep)
+        self.sleeper = OnDemandLoader(
+            pb.ModelInfo(name="tiny"), LoadingSettings(**settings), self, self.status, 5, self.sleep
+        )
         self.running = asyncio.create_task(self.sleeper.run())
 
     async def request(self):

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from evenstream_backend.engine.engine import Engine, Policy
+from evenstream_backend.engine.engine import Engine, EngineConfig
 from evenstream_backend.engine.model import Aborted, DecodeFailed, State
 from evenstream_backend.engine.runner import warm_up
-from evenstream_backend.engine.sequence import Job
-from evenstream_backend.request import Sampling
+from evenstream_backend.engine.sequence import SequenceGroup
+from evenstream_backend.request import SamplingParams
 from evenstream_backend.tokens import pack
 
 VOCABULARY_SIZE = 300
@@ -156,15 +156,15 @@ class Rig:
     def __init__(self, policy=None, drafter=None, model=None, clock=None, **model_options):
         self.clock = clock or FakeClock()
         self.model = model or FakeModel(self.clock, **model_options)
-        self.engine = Engine(self.model, warm_up(self.model, self.clock), policy or Policy(), self.clock, drafter)
+        self.engine = Engine(self.model, warm_up(self.model, self.clock), policy or EngineConfig(), self.clock, drafter)
         self.totals = self.engine.totals
         if model is None:
             self.model.passes.clear()
 
     def submit(self, prompt, max_tokens=8, n=1, constraint=None, sampling=None, **job_options):
         """Returns the first choice's recorder, which also has the `job` and every choice's recorder as `choices`."""
-        sampling = sampling or Sampling(temperature=0)
-        job = Job("request", pack(prompt), max_tokens, {END}, sampling, **job_options)
+        sampling = sampling or SamplingParams(temperature=0)
+        job = SequenceGroup("request", pack(prompt), max_tokens, {END}, sampling, **job_options)
         choices = [job.add_choice(index, Recorder(self.clock), constraint).listener for index in range(n)]
         choices[0].job, choices[0].choices = job, choices
         self.engine.scheduler.submit(job)

@@ -41,7 +41,7 @@ def test_a_finished_choice_is_timed_stretch_by_stretch_and_gap_by_gap(metrics):
     finished = pb.Finished(reason=pb.FINISH_REASON_LENGTH, guard=pb.GUARD_LOOP)
     metrics.tokens_written(call, [0.01], 104)
     metrics.tokens_written(call, [0.01, 3], None)
-    metrics.choice_ended(call, ChoiceEnd(finished, False, Phase.WRITING, 101, 102, 104, 107))
+    metrics.choice_ended(call, ChoiceEnd(finished, False, Phase.DECODE, 101, 102, 104, 107))
     metrics.call_ended(call)
 
     scrape = Scrape(metrics.render())
@@ -59,11 +59,11 @@ def test_a_finished_choice_is_timed_stretch_by_stretch_and_gap_by_gap(metrics):
     ("outcome", "phase", "counted", "seconds_to_free"),
     [
         ("cancelled", Phase.WAITING, ["waiting"], 0),
-        ("cancelled", Phase.READING, ["reading"], 0.25),
-        ("cancelled", Phase.WRITING, ["writing"], 0.25),
+        ("cancelled", Phase.PREFILL, ["reading"], 0.25),
+        ("cancelled", Phase.DECODE, ["writing"], 0.25),
         ("cancelled", Phase.PAUSED, ["paused"], 0.25),
         ("cancelled", None, ["preparing"], 0),
-        ("draining", Phase.WRITING, [], 0),
+        ("draining", Phase.DECODE, [], 0),
     ],
 )
 def test_a_cancel_counts_once_under_its_phase(metrics, outcome, phase, counted, seconds_to_free):

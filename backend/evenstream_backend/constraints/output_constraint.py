@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from evenstream_backend.constraints.grammar import Grammar, guard
 from evenstream_backend.engine.constraint import Constraint, Logits, Verdict
-from evenstream_backend.output.parser import OutputParser, Phase
+from evenstream_backend.output.parser import OutputParser, Section
 
 
 class Overruns:
@@ -56,7 +56,7 @@ class Rules:
     closes: bool = False
 
 
-class Steering:
+class OutputConstraint:
     """The engine feeds the parser after each `advance`, so the phase is up to date by the next call."""
 
     def __init__(self, rules: Rules, parser: OutputParser, max_tokens: int) -> None:
@@ -70,7 +70,7 @@ class Steering:
         rules = self._rules
         if walk := self._current_walk():
             walk.restrict(logits)
-        elif self._parser.phase is not Phase.REASONING:
+        elif self._parser.phase is not Section.REASONING:
             if rules.trigger_overruns:
                 rules.trigger_overruns.forbid(logits, self._parser.held)
         elif closing := self._closing_tokens():
@@ -97,7 +97,7 @@ class Steering:
     def _closing_tokens(self) -> Sequence[int]:
         """What is left of the marker that ends reasoning, once its budget is spent."""
         reasoning = self._rules.reasoning
-        if self._parser.phase is not Phase.REASONING or reasoning is None or reasoning.budget is None:
+        if self._parser.phase is not Section.REASONING or reasoning is None or reasoning.budget is None:
             return ()
         num_over = self._parser.num_reasoning_tokens - reasoning.budget
         return reasoning.closing_tokens[num_over:] if num_over >= 0 else ()
@@ -110,11 +110,11 @@ class Steering:
 
     def _current_grammar(self) -> Grammar | None:
         rules, phase = self._rules, self._parser.phase
-        if phase is Phase.REASONING:
+        if phase is Section.REASONING:
             return None
         if rules.answer:
             return rules.opening if self._parser.may_reason else rules.answer
-        return rules.calls if phase is Phase.CALLS else None
+        return rules.calls if phase is Section.CALLS else None
 
     def _start(self, grammar: Grammar) -> Constraint:
         if not self._rules.is_guarded:
@@ -123,5 +123,5 @@ class Steering:
             grammar.start(),
             max_tokens=self._num_left,
             close=self._rules.closes,
-            in_answer=lambda: self._parser.phase is not Phase.CALLS,
+            in_answer=lambda: self._parser.phase is not Section.CALLS,
         )

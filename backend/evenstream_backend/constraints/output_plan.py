@@ -19,7 +19,7 @@ _MAX_CACHED_TOOL_SETS = 16
 
 
 @dataclass(frozen=True)
-class Plan:
+class OutputPlan:
     layout: Layout
     rules: Rules | None = None
     """None when nothing limits the output."""
@@ -36,20 +36,20 @@ class OutputPlanner:
         markers |= {form.close for renderer in renderers if (form := renderer.habits.reasoning_format)}
         self._overruns = {marker: Overruns(marker, vocabulary.pieces) for marker in markers}
 
-    def for_text(self, request: Request) -> Plan:
-        return self._bind(Plan(Layout(stops=request.stops)), request, None)
+    def for_text(self, request: Request) -> OutputPlan:
+        return self._bind(OutputPlan(Layout(stops=request.stops)), request, None)
 
-    def for_chat(self, request: Request, chat: Chat, renderer: ChatRenderer, rendered: str) -> Plan:
+    def for_chat(self, request: Request, chat: Chat, renderer: ChatRenderer, rendered: str) -> OutputPlan:
         form = renderer.habits.tool_format
         layout = Layout(stops=request.stops, drops_first_space=self._vocabulary.adds_space_prefix)
-        plan = Plan(layout)
+        plan = OutputPlan(layout)
         if reasoning := renderer.habits.reasoning_format:
             plan = self._with_reasoning(plan, reasoning, rendered, renderer.reasoning_budget(chat))
         calls = None
         if chat.tools and chat.tool_mode is not ToolMode.NONE:
             calls = self._call_grammar(form, chat.tools, chat.named_tool, chat.parallel_tool_calls)
             layout = replace(plan.layout, tools=form, signatures=calls.signatures)
-            plan = Plan(layout, plan.rules or Rules(), calls.unenforced)
+            plan = OutputPlan(layout, plan.rules or Rules(), calls.unenforced)
 
         if calls and chat.tool_mode is ToolMode.REQUIRED:
             return self._with_answer(plan, "calls", calls.rules, field=calls.field)
@@ -61,7 +61,7 @@ class OutputPlanner:
         is_free = plan.rules is not None and plan.rules.answer is None
         return replace(plan, rules=None) if is_free and renderer.reasoning_budget(chat) is None else plan
 
-    def _with_reasoning(self, plan: Plan, form: ReasoningFormat, rendered: str, budget: int | None) -> Plan:
+    def _with_reasoning(self, plan: OutputPlan, form: ReasoningFormat, rendered: str, budget: int | None) -> OutputPlan:
         ending = rendered.rstrip()
         is_open, is_closed = ending.endswith(form.open), ending.endswith(form.answer_open or form.close)
         if ending.endswith(form.answer_open):
@@ -69,9 +69,9 @@ class OutputPlanner:
         layout = replace(plan.layout, reasoning=form, starts_reasoning=is_open, may_reason=not (is_open or is_closed))
         closing_tokens = self._vocabulary.tokenize(form.close, parse_special=True)
         rules = ReasoningRules(budget, closing_tokens, self._overruns[form.close], sorted(self._vocabulary.end_ids))
-        return Plan(layout, Rules(reasoning=rules))
+        return OutputPlan(layout, Rules(reasoning=rules))
 
-    def _bind(self, plan: Plan, request: Request, calls: CallGrammar | None) -> Plan:
+    def _bind(self, plan: OutputPlan, request: Request, calls: CallGrammar | None) -> OutputPlan:
         """Holds the answer to the request's response format. With tools, calls may stand in its place."""
         response_format = request.response_format
         if response_format is None:
@@ -81,13 +81,13 @@ class OutputPlanner:
         lead_in = self._compiler.spell(reasoning.answer_open) if reasoning and reasoning.answer_open else ""
         rules = replace(plan.rules or Rules(), is_guarded=True, closes=response_format.close_on_overflow)
         return self._with_answer(
-            Plan(plan.layout, rules, plan.unenforced + answer.unenforced),
+            OutputPlan(plan.layout, rules, plan.unenforced + answer.unenforced),
             f"{lead_in} answer | calls" if calls else f"{lead_in} answer",
             f"answer: {answer.expression}\n{calls.rules if calls else ''}",
             field=f"response_format.{response_format.kind}",
         )
 
-    def _with_answer(self, plan: Plan, choices: str, definitions: str, *, field: str) -> Plan:
+    def _with_answer(self, plan: OutputPlan, choices: str, definitions: str, *, field: str) -> OutputPlan:
         layout, reasoning = plan.layout, plan.layout.reasoning
         # Models set their answer off from their reasoning with blank lines, which the parser drops.
         gap = GAP if reasoning and not reasoning.answer_open else ""
@@ -99,7 +99,7 @@ class OutputPlanner:
         if reasoning and layout.may_reason:
             opening = compiled(f"{choices} | {self._compiler.spell(reasoning.open)}")
         rules = replace(plan.rules or Rules(), opening=opening, answer=compiled(choices))
-        return Plan(replace(layout, is_bound=True, drops_first_space=False), rules, plan.unenforced)
+        return OutputPlan(replace(layout, is_bound=True, drops_first_space=False), rules, plan.unenforced)
 
     def _build_call_grammar(
         self, form: ToolFormat, tools: tuple[Tool, ...], named: str | None, parallel: bool

@@ -9,7 +9,7 @@ from evenstream_backend.engine.cache.slots import Clock
 from evenstream_backend.engine.constraint import Logits
 from evenstream_backend.engine.costs import CostModel, Shape
 from evenstream_backend.engine.model import Feed, Model
-from evenstream_backend.engine.planner import Offer
+from evenstream_backend.engine.planner import DraftEstimate
 from evenstream_backend.engine.sequence import Sequence
 from evenstream_backend.tokens import Tokens, common_prefix, pack
 
@@ -25,7 +25,7 @@ _PAYBACK_TOKENS = 128
 
 
 class Drafter(Protocol):
-    def offer(self, sequence: Sequence, limit: int) -> Offer:
+    def offer(self, sequence: Sequence, limit: int) -> DraftEstimate:
         """What a draft of up to `limit` tokens would be worth. It must be quick: the planner may decline."""
 
     def draft(self, sequence: Sequence, count: int) -> list[int]:
@@ -33,9 +33,11 @@ class Drafter(Protocol):
 
 
 class NgramDrafter:
-    def offer(self, sequence: Sequence, limit: int) -> Offer:
+    def offer(self, sequence: Sequence, limit: int) -> DraftEstimate:
         first = sequence.guesser.chances(1)
-        return Offer(sequence.guesser.chances(limit)) if first and first[0] >= _LEAST_CHANCE else Offer()
+        return (
+            DraftEstimate(sequence.guesser.chances(limit)) if first and first[0] >= _LEAST_CHANCE else DraftEstimate()
+        )
 
     def draft(self, sequence: Sequence, count: int) -> list[int]:
         return sequence.guesser.guess(count)
@@ -63,7 +65,7 @@ class ModelDrafter:
         self._lanes = [_Lane(index) for index in range(model.num_slots)]
         self._chance = _HOPED_CHANCE
 
-    def offer(self, sequence: Sequence, limit: int) -> Offer:
+    def offer(self, sequence: Sequence, limit: int) -> DraftEstimate:
         lane = self._lane_of(sequence)
         if lane is not None:
             self._score(lane, sequence)
@@ -75,7 +77,7 @@ class ModelDrafter:
         num_unread = max(depth - len(lane.tokens if lane else ()), 0)
         reading_s = self._costs.seconds(Shape(1, _MAX_CATCH_UP, depth // 2)) * num_unread / _MAX_CATCH_UP
         token_s = self._costs.seconds(Shape(1, 1, depth)) + reading_s / min(sequence.num_left, _PAYBACK_TOKENS)
-        return Offer([self._chance**count for count in range(1, min(limit, _MAX_DRAFT) + 1)], token_s)
+        return DraftEstimate([self._chance**count for count in range(1, min(limit, _MAX_DRAFT) + 1)], token_s)
 
     def draft(self, sequence: Sequence, count: int) -> list[int]:
         if self._prefers_ngrams(sequence):

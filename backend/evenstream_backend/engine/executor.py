@@ -75,7 +75,7 @@ class Executor:
     def _apply(self, share: Share, logits: Logits) -> None:
         slot, sequence, known, drafted = share
         totals, num_tokens_before = self._totals, len(sequence.tokens)
-        if sequence.phase is Phase.READING:
+        if sequence.phase is Phase.PREFILL:
             num_past_prompt = max(len(slot.tokens) - len(sequence.job.prompt), 0)
             totals.prompt_tokens += max(len(known) - num_past_prompt, 0)
         totals.drafted_tokens += len(drafted)
@@ -97,7 +97,7 @@ class Executor:
         totals.completion_tokens += num_new
         self._scheduler.ledger.charge(sequence.job.caller, max(len(known), num_new))
         if num_new:
-            sequence.phase = Phase.WRITING
+            sequence.phase = Phase.DECODE
             if sequence.first_token_at is None:
                 sequence.first_token_at = self._clock()
             sequence.listener.publish()

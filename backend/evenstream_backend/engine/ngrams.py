@@ -12,7 +12,7 @@ _PRIOR_WEIGHT = 6.0
 _MEMORY = 0.97
 
 
-class NgramGuesser:
+class NgramProposer:
     """Scores its guess against every token, drafted or not, so learning what it is worth costs no model time."""
 
     def __init__(self, tokens: Tokens) -> None:
@@ -55,3 +55,7 @@ class NgramGuesser:
 
 def _grade(match_length: int) -> int:
     return min(match_length.bit_length(), len(_PRIOR_CHANCES) - 1)
+
+
+# Released names.
+NgramGuesser = NgramProposer

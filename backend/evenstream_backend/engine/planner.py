@@ -27,7 +27,7 @@ _DRAFT_MARGIN = 1.1
 _CHUNK_STEP = 2  # On a CPU an odd token costs about as much as a pair.
 
 
-class Offer(NamedTuple):
+class DraftEstimate(NamedTuple):
     """A draft that could be made for a writer."""
 
     chances: Sequence[float] = ()
@@ -36,17 +36,17 @@ class Offer(NamedTuple):
     """The time to draft one."""
 
 
-class Writer(NamedTuple):
+class Decode(NamedTuple):
     slot: int
     depth: int
     num_pending: int = 1
     """Known tokens that the slot does not hold yet: the last one drawn, and any forced after it."""
     max_width: int = 1
-    offer: Offer = Offer()
+    offer: DraftEstimate = DraftEstimate()
     adapter: str = ""
 
 
-class Reader(NamedTuple):
+class Prefill(NamedTuple):
     slot: int
     depth: int
     num_pending: int
@@ -76,22 +76,22 @@ class Planner:
     max_batch: int
     max_gap_s: float | None = None
 
-    def gap_s(self, writers: Sequence[Writer], readers: Sequence[Reader] = ()) -> float:
+    def gap_s(self, writers: Sequence[Decode], readers: Sequence[Prefill] = ()) -> float:
         """The longest that these writers should wait for their next token.
 
         A reader that is one small pass from its first token counts among them already. Otherwise a burst of
         questions would start one by one, and its first and last steps would run nearly empty. Its depth does
         not count, or the last chunk of a long prompt would widen the gap.
         """
-        imminent = [Writer(reader.slot, 0) for reader in readers if reader.is_nearly_done]
-        plain_s = self.plain_s([*writers, *imminent] or [Writer(0, 0)])
+        imminent = [Decode(reader.slot, 0) for reader in readers if reader.is_nearly_done]
+        plain_s = self.plain_s([*writers, *imminent] or [Decode(0, 0)])
         return self.max_gap_s or max(_DEFAULT_GAP_S, _PLAIN_STEPS_IN_GAP * plain_s)
 
-    def plain_s(self, writers: Sequence[Writer]) -> float:
+    def plain_s(self, writers: Sequence[Decode]) -> float:
         """The time to give each writer one token in a single pass."""
         return self.costs.seconds(Shape(len(writers), 1, max(writer.depth for writer in writers), len(writers)))
 
-    def plan(self, writers: Sequence[Writer], readers: Sequence[Reader], now: float, spent_s: float = 0.0) -> Plan:
+    def plan(self, writers: Sequence[Decode], readers: Sequence[Prefill], now: float, spent_s: float = 0.0) -> Plan:
         """`writers` are in slot order. `spent_s` is the part of this step that has already gone."""
         gap_s = self.gap_s(writers, readers) * _GAP_TO_FILL
         runs = sorted(self.runs(writers), key=lambda run: run[0].adapter)  # Each change of adapter rebuilds the graph.
@@ -105,10 +105,10 @@ class Planner:
             budget_s = _GAPS_WITH_NO_WRITER * gap_s
         return Plan(writes, self._reads(_in_turn(readers, now, _GAPS_BEFORE_OLDEST * gap_s), budget_s, gap_s))
 
-    def runs(self, writers: Sequence[Writer]) -> list[list[Writer]]:
+    def runs(self, writers: Sequence[Decode]) -> list[list[Decode]]:
         """Groups neighbours into passes. A pass attends to its deepest slot, so a deep one may go alone."""
-        runs: list[list[Writer]] = []
-        deepest = Writer(0, 0)
+        runs: list[list[Decode]] = []
+        deepest = Decode(0, 0)
         for writer in writers:
             if runs and writer.slot == runs[-1][-1].slot + 1 and self._should_join(len(runs[-1]), deepest, writer):
                 runs[-1].append(writer)
@@ -118,7 +118,7 @@ class Planner:
                 deepest = writer
         return runs
 
-    def _should_join(self, run_length: int, deepest: Writer, writer: Writer) -> bool:
+    def _should_join(self, run_length: int, deepest: Decode, writer: Decode) -> bool:
         """Whether the attention that joining adds is less than a pass of its own would cost."""
         if run_length >= self.max_batch or writer.adapter != deepest.adapter:
             return False
@@ -129,7 +129,7 @@ class Planner:
         writer_extra_s = seconds(Shape(1, 1, depth)) - seconds(Shape(1, 1, writer.depth))
         return run_extra_s + writer_extra_s < seconds(Shape(1, 1, 0))
 
-    def _best_write(self, run: list[Writer], budget_s: float) -> Pass:
+    def _best_write(self, run: list[Decode], budget_s: float) -> Pass:
         """The width with the most expected tokens a second. Writers with less to feed are padded."""
         slots = [writer.slot for writer in run]
         best = Pass(slots, 1, self.plain_s(run))
@@ -159,7 +159,7 @@ class Planner:
                 best, best_rate = Pass(slots, width, seconds), rate
         return best
 
-    def _reads(self, readers: Sequence[Reader], budget_s: float, gap_s: float) -> list[Pass]:
+    def _reads(self, readers: Sequence[Prefill], budget_s: float, gap_s: float) -> list[Pass]:
         reads: list[Pass] = []
         for reader in readers:
             read = self._longest_read(reader, budget_s)
@@ -171,10 +171,10 @@ class Planner:
             if not is_whole:
                 break
             # This reader is a writer from now on, so the rest of the step counts as its gap.
-            budget_s = min(budget_s - read.seconds, gap_s - self.plain_s([Writer(reader.slot, reader.depth)]))
+            budget_s = min(budget_s - read.seconds, gap_s - self.plain_s([Decode(reader.slot, reader.depth)]))
         return reads
 
-    def _longest_read(self, reader: Reader, budget_s: float) -> Pass:
+    def _longest_read(self, reader: Prefill, budget_s: float) -> Pass:
         def seconds(width: int) -> float:
             return self.costs.seconds(Shape(1, width, reader.depth))
 
@@ -188,8 +188,14 @@ class Planner:
         return Pass([reader.slot], width, seconds(width))
 
 
-def _in_turn(readers: Sequence[Reader], now: float, patience_s: float) -> list[Reader]:
+def _in_turn(readers: Sequence[Prefill], now: float, patience_s: float) -> list[Prefill]:
     """The shortest first, so a question overtakes a document; but the oldest is never passed over for long."""
     oldest = min(readers, key=lambda reader: reader.submitted_at)
     overdue = oldest if now - oldest.served_at > patience_s else None
     return sorted(readers, key=lambda reader: (reader is not overdue, -reader.priority, reader.num_awaited))
+
+
+# Released names.
+Reader = Prefill
+Writer = Decode
+Offer = DraftEstimate

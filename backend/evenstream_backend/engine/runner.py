@@ -9,7 +9,7 @@ from evenstream_backend.engine.cache.slots import Clock
 from evenstream_backend.engine.constraint import Logits
 from evenstream_backend.engine.costs import KNOTS, CostModel, Shape
 from evenstream_backend.engine.model import Feed, Model
-from evenstream_backend.engine.sequence import Job
+from evenstream_backend.engine.sequence import SequenceGroup
 from evenstream_backend.engine.threads import ThreadTuner
 from evenstream_backend.engine.totals import Totals
 
@@ -74,7 +74,7 @@ class Runner:
         self._clock = clock
         self.aborter = Aborter(model.set_aborting)
 
-    def run(self, feeds: Sequence[Feed], depth: int, jobs: Sequence[Job]) -> Logits:
+    def run(self, feeds: Sequence[Feed], depth: int, jobs: Sequence[SequenceGroup]) -> Logits:
         """The jobs all have one adapter."""
         self._model.use_adapter(jobs[0].adapter)
         started_at = self._clock()

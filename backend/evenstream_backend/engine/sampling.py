@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from evenstream.errors import Internal
 from evenstream_backend.engine.constraint import Logits
-from evenstream_backend.request import Sampling
+from evenstream_backend.request import SamplingParams
 
 _BLOCK = 256
 _GREEDY_BELOW = 1e-5
@@ -33,7 +33,7 @@ class Logprobs:
 class Sampler:
     """One choice's sampling options, and the output so far as its penalties need it."""
 
-    def __init__(self, options: Sampling, choice: int, prompt: Sequence[int], end_ids: Collection[int]) -> None:
+    def __init__(self, options: SamplingParams, choice: int, prompt: Sequence[int], end_ids: Collection[int]) -> None:
         self._options = options
         self._noise = np.random.Generator(np.random.Philox(key=np.array([options.seed % 2**64, choice], np.uint64)))
         self._start_state = self._noise.bit_generator.state

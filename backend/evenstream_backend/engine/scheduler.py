@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from evenstream.errors import EvenstreamError, Internal, Overloaded
 from evenstream_backend.engine.cache.prefix_cache import PrefixCache
 from evenstream_backend.engine.cache.slots import Clock, Slot, Slots
-from evenstream_backend.engine.sequence import Ending, Job, Phase, Sequence
+from evenstream_backend.engine.sequence import FinishReason, Phase, Sequence, SequenceGroup
 from evenstream_backend.engine.totals import Totals
-from evenstream_backend.engine.waiting import Ledger, WaitingLine
+from evenstream_backend.engine.waiting import FairShare, RequestQueue
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +25,10 @@ class Scheduler:
         self._totals = totals
         self._clock = clock
         self._queue_timeout_s = queue_timeout_s
-        self.ledger = Ledger()
-        self.waiting = WaitingLine(self.ledger)
+        self.ledger = FairShare()
+        self.waiting = RequestQueue(self.ledger)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: SequenceGroup) -> None:
         for sequence in job.sequences:
             sequence.submitted_at = self._clock()
             self.ledger.enter(job.caller)
@@ -36,18 +36,18 @@ class Scheduler:
             if sequence.ending:  # A resume that lacked only its last event.
                 self.finish(sequence, sequence.ending)
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: SequenceGroup) -> None:
         for sequence in job.sequences:
-            self.finish(sequence, Ending.CANCELLED)
+            self.finish(sequence, FinishReason.CANCELLED)
 
-    def finish(self, sequence: Sequence, outcome: Ending | EvenstreamError) -> None:
+    def finish(self, sequence: Sequence, outcome: FinishReason | EvenstreamError) -> None:
         if sequence.finished_at is not None:
             return
         sequence.finished_at = self._clock()
         self._vacate(sequence)
         self.waiting.discard(sequence)
         self.ledger.leave(sequence.job.caller)
-        self._totals.cancels += outcome is Ending.CANCELLED
+        self._totals.cancels += outcome is FinishReason.CANCELLED
         sequence.listener.finish(sequence, outcome)
 
     @contextmanager
@@ -92,7 +92,7 @@ class Scheduler:
     def _due_follower(self) -> tuple[Slot, Sequence] | None:
         """A sequence whose leader has read their common prefix, or has stopped reading."""
         busy = self._slots.busy()
-        num_read = {sequence: len(slot.tokens) for slot, sequence in busy if sequence.phase is Phase.READING}
+        num_read = {sequence: len(slot.tokens) for slot, sequence in busy if sequence.phase is Phase.PREFILL}
         for slot, sequence in busy:
             if slot.leader and num_read.get(slot.leader, slot.fork) >= slot.fork:
                 return slot, sequence
@@ -124,7 +124,7 @@ class Scheduler:
             return min(ready, key=self.waiting.turn), displaced
 
         # Prompts are read one at a time, so long ones behind the oldest only keep their slots from short ones.
-        readers = [(slot, sequence) for slot, sequence in busy if sequence.phase is Phase.READING]
+        readers = [(slot, sequence) for slot, sequence in busy if sequence.phase is Phase.PREFILL]
         readers.sort(key=lambda reader: reader[1].submitted_at)
         num_unread = {
             sequence: len(sequence.tokens) - max(len(slot.tokens), slot.fork)
@@ -141,7 +141,7 @@ class Scheduler:
     def _start(self, slot: Slot, sequence: Sequence, budget_s: float) -> None:
         job = sequence.job
         slot.sequence, slot.used_at = sequence, self._clock()
-        sequence.phase = Phase.READING
+        sequence.phase = Phase.PREFILL
         if sequence.started_at is None:
             sequence.started_at = slot.used_at
         with self.isolating(sequence):

@@ -1,4 +1,4 @@
-"""A request as the engine sees it: a `Job` with one `Sequence` for each choice."""
+"""A request as the engine sees it: a `SequenceGroup` with one `Sequence` for each choice."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol
 
 from evenstream.errors import EvenstreamError
 from evenstream_backend.engine.constraint import Constraint, Logits, Verdict
-from evenstream_backend.engine.ngrams import NgramGuesser
+from evenstream_backend.engine.ngrams import NgramProposer
 from evenstream_backend.engine.sampling import Logprobs, Sampler, log_softmax, logprobs_of
-from evenstream_backend.request import Priority, Sampling
+from evenstream_backend.request import Priority, SamplingParams
 from evenstream_backend.tokens import Tokens, pack
 
 
-class Ending(Enum):
+class FinishReason(Enum):
     STOP = auto()
     LENGTH = auto()
     LOOP = auto()
@@ -22,12 +22,17 @@ class Ending(Enum):
 
 class Phase(Enum):
     WAITING = auto()
-    READING = auto()
-    WRITING = auto()
+    PREFILL = auto()
+    DECODE = auto()
     PAUSED = auto()
+    READING, WRITING = PREFILL, DECODE  # Released names.
 
 
-_ENDINGS = {Verdict.COMPLETE: Ending.STOP, Verdict.CLOSED: Ending.LENGTH, Verdict.LOOPING: Ending.LOOP}
+_ENDINGS = {
+    Verdict.COMPLETE: FinishReason.STOP,
+    Verdict.CLOSED: FinishReason.LENGTH,
+    Verdict.LOOPING: FinishReason.LOOP,
+}
 
 
 class Listener(Protocol):
@@ -46,7 +51,7 @@ class Listener(Protocol):
     def publish(self) -> None:
         """The tokens taken so far may be sent."""
 
-    def finish(self, sequence: "Sequence", outcome: Ending | EvenstreamError) -> None:
+    def finish(self, sequence: "Sequence", outcome: FinishReason | EvenstreamError) -> None:
         """Called exactly once."""
 
 
@@ -56,12 +61,12 @@ class Caller(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class SequenceGroup:
     id: str
     prompt: Tokens
     max_tokens: int
     end_ids: Collection[int]
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     caller: Caller = field(default_factory=Caller)
     cache_salt: str = ""
     adapter: str = ""
@@ -87,14 +92,14 @@ class Job:
 class Sequence:
     """One choice: its tokens so far, and how to get the next."""
 
-    def __init__(self, job: Job, index: int, listener: Listener, constraint: Constraint | None) -> None:
+    def __init__(self, job: SequenceGroup, index: int, listener: Listener, constraint: Constraint | None) -> None:
         self.job = job
         self.listener = listener
         self.tokens = pack(job.prompt)
         self.sampler = Sampler(job.sampling, index, job.prompt, job.end_ids)
-        self.guesser = NgramGuesser(self.tokens)
+        self.guesser = NgramProposer(self.tokens)
         self._constraint = constraint
-        self.ending: Ending | None = None
+        self.ending: FinishReason | None = None
         self.phase = Phase.WAITING
         self._num_scored = 0
 
@@ -160,14 +165,19 @@ class Sequence:
         self.tokens.append(token)
         if token in self.job.end_ids:
             self.listener.take(token, None)
-            self.ending = Ending.STOP
+            self.ending = FinishReason.STOP
             return
         self.sampler.note(token)
         if self._constraint is not None:
             self._constraint.advance(token)
         if self.listener.take(token, logprobs):
-            self.ending = Ending.STOP
+            self.ending = FinishReason.STOP
         elif self._constraint is not None and (verdict := self._constraint.verdict):
             self.ending = _ENDINGS[verdict]
         elif self.num_left <= 0:
-            self.ending = Ending.LENGTH
+            self.ending = FinishReason.LENGTH
+
+
+# Released names.
+Job = SequenceGroup
+Ending = FinishReason

@@ -28,7 +28,7 @@ class Shares:
             del self._num_present[party], self.served[party]
 
 
-class Ledger:
+class FairShare:
     """API keys share the server, and a key's users share its part, so inventing users gains a key nothing."""
 
     def __init__(self) -> None:
@@ -53,8 +53,8 @@ class Ledger:
         return self._tenants.served[caller.tenant], self._users[caller.tenant].served[caller.user]
 
 
-class WaitingLine:
-    def __init__(self, ledger: Ledger) -> None:
+class RequestQueue:
+    def __init__(self, ledger: FairShare) -> None:
         self._ledger = ledger
         self._sequences: dict[Sequence, None] = {}
 
@@ -79,3 +79,8 @@ class WaitingLine:
         job = sequence.job
         due_at = sequence.submitted_at + _HANDICAP_S_PER_TOKEN * len(job.prompt)
         return -job.priority, self._ledger.served(job.caller), due_at
+
+
+# Released names.
+Ledger = FairShare
+WaitingLine = RequestQueue

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from evenstream.errors import StartupError
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.drafting import Drafter, ModelDrafter, NgramDrafter
-from evenstream_backend.engine.engine import Engine, Policy
+from evenstream_backend.engine.engine import Engine, EngineConfig
 from evenstream_backend.engine.model import Feed
 from evenstream_backend.engine.planner import MAX_LOGITS
 from evenstream_backend.engine.runner import warm_up
@@ -94,7 +94,7 @@ def _build_engine(weights: Weights, settings: BackendSettings) -> Engine:
 
     spare_bytes = max(resources.free_memory_bytes() - weights.num_bytes, 0)
     default_cache_bytes = min(spare_bytes // 4, _MOST_DEFAULT_CACHE_RAM)
-    policy = Policy(
+    policy = EngineConfig(
         max_gap_s=settings.max_gap_ms and settings.max_gap_ms / 1000,
         queue_timeout_s=settings.queue_timeout_s,
         cache_ram_bytes=default_cache_bytes if settings.cache_ram_mb is None else settings.cache_ram_mb * MB,

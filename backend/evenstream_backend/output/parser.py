@@ -16,7 +16,7 @@ from evenstream_backend.output.pieces import Piece, Reasoning, Text
 from evenstream_backend.output.scanner import Scanner
 
 
-class Phase(Enum):
+class Section(Enum):
     OPENING = auto()
     REASONING = auto()
     TEXT = auto()
@@ -84,7 +84,7 @@ class OutputParser:
         """Whitespace that is dropped if a marker comes next. None until the reasoning has begun."""
         self._markers = Scanner(())
         self._out: list[Piece] = []
-        self.phase = Phase.OPENING
+        self.phase = Section.OPENING
         self.may_reason = layout.may_reason
         self.stop: str | None = None
         self.num_reasoning_tokens = 0
@@ -110,10 +110,10 @@ class OutputParser:
         self._undecoded = data[num_used:]
         if self._drops_space:
             text, self._drops_space = text.removeprefix(" "), False
-        if self.phase is Phase.REASONING:
+        if self.phase is Section.REASONING:
             self.num_reasoning_tokens += 1
         if token in self._control_ids:
-            if text in self._layout.stops and self.phase in (Phase.OPENING, Phase.TEXT):
+            if text in self._layout.stops and self.phase in (Section.OPENING, Section.TEXT):
                 pieces = self.finish()
                 self.stop = self.stop or text
                 return pieces
@@ -129,9 +129,9 @@ class OutputParser:
         if self.stop is not None:
             return []
         held, self._opening = self._opening or self._markers.flush(), ""
-        if self.phase is Phase.REASONING:
+        if self.phase is Section.REASONING:
             self._release_reasoning(held)
-        elif self.phase is not Phase.CALLS:
+        elif self.phase is not Section.CALLS:
             self._release_text((self._blank or "") + self._visible(held))
         self._blank = ""
         if rest := self._stops.flush():
@@ -140,11 +140,11 @@ class OutputParser:
 
     def _read(self, text: str) -> str:
         """Takes text in the present phase, and gives back what belongs to the next."""
-        if self.phase is Phase.TEXT:
+        if self.phase is Section.TEXT:
             return self._read_text(text)
-        if self.phase is Phase.REASONING:
+        if self.phase is Section.REASONING:
             return self._read_reasoning(text)
-        if self.phase is Phase.OPENING:
+        if self.phase is Section.OPENING:
             return self._read_opening(text)
         assert self._calls
         self._out += self._calls.feed(text)
@@ -176,7 +176,7 @@ class OutputParser:
         text, close, rest = self._markers.feed(piece)
         self._release_reasoning(text)
         if close:
-            self.phase, self._blank = Phase.OPENING, ""
+            self.phase, self._blank = Section.OPENING, ""
         return rest
 
     def _read_text(self, piece: str) -> str:
@@ -193,15 +193,15 @@ class OutputParser:
 
     def _begin_reasoning(self) -> None:
         assert self._layout.reasoning
-        self.phase, self.may_reason = Phase.REASONING, False
+        self.phase, self.may_reason = Section.REASONING, False
         self._markers = Scanner([self._layout.reasoning.close])
 
     def _begin_text(self) -> None:
-        self.phase = Phase.TEXT
+        self.phase = Section.TEXT
         self._markers = Scanner(self._layout.text_markers)
 
     def _begin_calls(self) -> None:
-        self.phase = Phase.CALLS
+        self.phase = Section.CALLS
         if held := self._stops.flush():
             self._out.append(Text(held))
 
@@ -233,3 +233,7 @@ class OutputParser:
     def _take(self) -> list[Piece]:
         pieces, self._out = self._out, []
         return pieces
+
+
+# Released names.
+Phase = Section

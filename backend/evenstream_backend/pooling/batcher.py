@@ -15,7 +15,7 @@ from evenstream_backend.engine.model import Aborted, DecodeFailed
 from evenstream_backend.engine.runner import Aborter
 from evenstream_backend.engine.sequence import Caller
 from evenstream_backend.engine.totals import Totals
-from evenstream_backend.engine.waiting import Ledger
+from evenstream_backend.engine.waiting import FairShare
 
 Vectors = NDArray[np.float32]
 
@@ -53,7 +53,7 @@ class Batcher:
         self.totals = Totals()
         self.jobs: list[PoolingJob] = []
         self.aborter = Aborter(model.set_aborting)
-        self._ledger = Ledger()
+        self._ledger = FairShare()
 
     @property
     def has_waiting(self) -> bool:

@@ -16,7 +16,7 @@ Turn = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateCaps:
     """Each flag says that the template renders this, with no error and no loss."""
 
     text_content: bool
@@ -111,7 +111,7 @@ def _result(content: str = "Done.", call_id: str = "abcdefgh0") -> Turn:
     return _turn("tool", content, name=_NAME, tool_call_id=call_id)
 
 
-def find_habits(template: ChatTemplate) -> Habits:
+def find_capabilities(template: ChatTemplate) -> TemplateCaps:
     trials = (_Trial(template, as_text, no_tools) for as_text in (True, False) for no_tools in _NO_TOOLS)
     trial = next((trial for trial in trials if trial.keeps(_USER)), None)
     if trial is None:
@@ -125,7 +125,7 @@ def find_habits(template: ChatTemplate) -> Habits:
     shape = found or _CallShape()
     # Calls in a format that we cannot read would teach the model to write what we cannot read.
     tool_format = _tool_format(trial.text(_USER, shape.calling(), _result(), tools=_TOOLS))
-    return Habits(
+    return TemplateCaps(
         text_content=trial.text_content,
         no_tools=trial.no_tools,
         system=trial.keeps(_SYSTEM, _USER),

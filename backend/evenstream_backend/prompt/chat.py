@@ -5,9 +5,9 @@ from typing import Any
 
 from evenstream.errors import BadRequest
 from evenstream.limits import MAX_JSON_DEPTH
-from evenstream_backend.prompt.capabilities import find_habits, render
+from evenstream_backend.prompt.capabilities import find_capabilities, render
 from evenstream_backend.prompt.conversation import is_shallow, to_turns
-from evenstream_backend.prompt.escaping import SEAL, Shield
+from evenstream_backend.prompt.escaping import SEAL, SpecialTokenEscaper
 from evenstream_backend.prompt.template import ChatTemplate
 from evenstream_backend.request import Chat, Tool, ToolMode
 
@@ -19,10 +19,10 @@ _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 
 
 class ChatRenderer:
-    def __init__(self, template: ChatTemplate, shield: Shield) -> None:
+    def __init__(self, template: ChatTemplate, shield: SpecialTokenEscaper) -> None:
         self._template = template
         self._shield = shield
-        self.habits = find_habits(template)
+        self.habits = find_capabilities(template)
 
     def render(self, chat: Chat) -> str:
         """The caller's control-token text is still sealed in the result."""

@@ -9,12 +9,14 @@ from itertools import takewhile
 from typing import Any
 
 from evenstream.limits import MAX_JSON_DEPTH
-from evenstream_backend.prompt.capabilities import Habits, Turn, with_typed_parts
-from evenstream_backend.prompt.escaping import Shield
+from evenstream_backend.prompt.capabilities import TemplateCaps, Turn, with_typed_parts
+from evenstream_backend.prompt.escaping import SpecialTokenEscaper
 from evenstream_backend.request import Message, ToolCall
 
 
-def to_turns(messages: Sequence[Message], habits: Habits, shield: Shield, *, instructions: str = "") -> list[Turn]:
+def to_turns(
+    messages: Sequence[Message], habits: TemplateCaps, shield: SpecialTokenEscaper, *, instructions: str = ""
+) -> list[Turn]:
     """`instructions` is added to the system message, and must already be shielded."""
     if not habits.names:
         messages = _names_into_text(messages)
@@ -54,7 +56,7 @@ def _names_into_text(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
-def _to_turn(message: Message, tool_names: dict[str, str], habits: Habits, shield: Shield) -> Turn:
+def _to_turn(message: Message, tool_names: dict[str, str], habits: TemplateCaps, shield: SpecialTokenEscaper) -> Turn:
     def call_id(given: str) -> str:
         if habits.any_call_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
             return shield.name(given)
@@ -100,7 +102,7 @@ def is_shallow(value: Any) -> bool:
     return False
 
 
-def _calls_into_text(turn: Turn, habits: Habits) -> Turn:
+def _calls_into_text(turn: Turn, habits: TemplateCaps) -> Turn:
     if "tool_calls" not in turn:
         return turn
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in turn["tool_calls"]]
@@ -178,7 +180,7 @@ def _joined(turns: list[Turn]) -> Turn:
     return turns[-1] | {"content": "\n\n".join(turn["content"] for turn in turns if turn["content"])}
 
 
-def _with_call_habits(turn: Turn, habits: Habits) -> Turn:
+def _with_call_habits(turn: Turn, habits: TemplateCaps) -> Turn:
     if "tool_calls" not in turn:
         return turn
     if not habits.object_arguments:

@@ -53,7 +53,7 @@ class TokenFinder:
                 start = position + len(whole)
 
 
-class Shield:
+class SpecialTokenEscaper:
     def __init__(self, controls: Iterable[str]) -> None:
         self._finder = TokenFinder(controls)
         # Templates trim strings, join them, and cut tags such as <think> out of them.

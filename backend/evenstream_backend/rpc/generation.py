@@ -8,11 +8,11 @@ from typing import Any
 from evenstream.errors import BadRequest, Overloaded, TimedOut
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.loop import EngineLoop
-from evenstream_backend.engine.sequence import Caller, Job, Sequence
+from evenstream_backend.engine.sequence import Caller, Sequence, SequenceGroup
 from evenstream_backend.loading.generator import Generator
 from evenstream_backend.rpc.admission import Admission
 from evenstream_backend.rpc.calls import Context
-from evenstream_backend.rpc.outputs import ChoiceListener, Courier, Outbox, Route
+from evenstream_backend.rpc.outputs import ChoiceListener, OutputCollector, OutputDispatcher, Route
 from evenstream_backend.rpc.requests import read_chat, read_num_choices, read_priority, read_request, read_token_ids
 from evenstream_backend.rpc.servicer import Service
 from evenstream_backend.rpc.status import describe_engine, describe_progress
@@ -27,16 +27,18 @@ _PROGRESS_S = 0.8
 @dataclass(frozen=True)
 class JobMaker:
     model: Generator
-    courier: Courier
+    courier: OutputDispatcher
     observers: Run[Observer]
 
-    def make(self, message: pb.GenerateRequest, call: Call, outbox: Outbox) -> tuple[Job, pb.Accepted]:
+    def make(
+        self, message: pb.GenerateRequest, call: Call, outbox: OutputCollector
+    ) -> tuple[SequenceGroup, pb.Accepted]:
         vocabulary, route = self.model.vocabulary, Route(call, outbox, self.courier, self.observers)
         request = read_request(message, self.model.info.vocabulary_size)
         fingerprint = self._fingerprint(message.adapter)
         resumed = self._resumed_choices(message, fingerprint, request.num_choices)
         prepared = self.model.preparer.prepare(request)
-        job = Job(
+        job = SequenceGroup(
             id=call.request_id,
             prompt=pack(prepared.prompt_tokens),
             max_tokens=prepared.max_tokens,
@@ -94,10 +96,10 @@ class JobMaker:
 class Generation(Service):
     def __init__(self, model: Generator, settings: BackendSettings, tracker: Tracker, workers: Workers) -> None:
         interval_s = min(settings.coalesce_ms / 1000, model.engine.gap_s)
-        courier = Courier(asyncio.get_running_loop().call_soon_threadsafe, interval_s)
+        courier = OutputDispatcher(asyncio.get_running_loop().call_soon_threadsafe, interval_s)
         self.info = model.info
         self.vocabulary = model.vocabulary
-        self.loop: EngineLoop[Job] = EngineLoop(model.engine, courier.before_wait)
+        self.loop: EngineLoop[SequenceGroup] = EngineLoop(model.engine, courier.before_wait)
         self._model = model
         self._settings = settings
         self._workers = workers
@@ -105,7 +107,7 @@ class Generation(Service):
         self._admission = Admission(model.engine.model.num_slots, settings.max_queue)
 
     async def generate(self, message: pb.GenerateRequest, call: Call, context: "Context[Any, Any]") -> None:
-        caller, outbox = Caller(call.tenant, message.user), Outbox()
+        caller, outbox = Caller(call.tenant, message.user), OutputCollector()
         with self._admission.place(caller, read_num_choices(message), is_resume=call.is_resume):
             job, accepted = await self._workers.run(message, self._jobs.make, message, call, outbox)
             await context.write(pb.GenerateResponse(accepted=accepted))
@@ -135,7 +137,7 @@ class Generation(Service):
         status.limits.max_queue = self._settings.max_queue
         return status
 
-    async def _stream(self, job: Job, outbox: Outbox, context: "Context[Any, Any]") -> None:
+    async def _stream(self, job: SequenceGroup, outbox: OutputCollector, context: "Context[Any, Any]") -> None:
         timeout_s, num_open = self._settings.slow_reader_timeout_s, len(job.sequences)
         while num_open:
             response = await outbox.take(_PROGRESS_S)

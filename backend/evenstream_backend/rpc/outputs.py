@@ -12,7 +12,7 @@ from typing import Protocol
 from evenstream.errors import EvenstreamError, Internal
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.sampling import Logprobs
-from evenstream_backend.engine.sequence import Ending, Sequence
+from evenstream_backend.engine.sequence import FinishReason, Sequence
 from evenstream_backend.output.parser import OutputParser
 from evenstream_backend.output.pieces import CallPiece, Piece, Reasoning, Text
 from evenstream_backend.rpc.tracker import Call, ChoiceEnd, Observer
@@ -23,7 +23,7 @@ MAX_UNSENT_TOKENS = 512
 logger = logging.getLogger("evenstream_backend.rpc.choice")
 
 
-class Parcel(Protocol):
+class PendingOutput(Protocol):
     """An event's raw material. Its protobuf is built on the event loop, while the engine is back at work."""
 
     @property
@@ -32,11 +32,11 @@ class Parcel(Protocol):
     def to_response(self) -> pb.GenerateResponse: ...
 
 
-class Outbox:
+class OutputCollector:
     """One request's events that are not sent yet."""
 
     def __init__(self) -> None:
-        self._items: deque[Parcel | EvenstreamError] = deque()
+        self._items: deque[PendingOutput | EvenstreamError] = deque()
         self._arrival: asyncio.Future[None] | None = None
         # Each count has one writer, the engine and the loop in turn, so neither needs a lock.
         self.num_posted = 0
@@ -46,7 +46,7 @@ class Outbox:
     def is_behind(self) -> bool:
         return self.num_posted - self._num_taken > MAX_UNSENT_TOKENS
 
-    def put(self, item: Parcel | EvenstreamError) -> None:
+    def put(self, item: PendingOutput | EvenstreamError) -> None:
         self._items.append(item)
         self._wake()
 
@@ -78,7 +78,7 @@ class Sender(Protocol):
         """Gives up what it holds, as a function that delivers it on the event loop."""
 
 
-class Courier:
+class OutputDispatcher:
     """Runs on the engine thread, and wakes the event loop once for all streams.
 
     On a CPU each wake-up takes a core from a pass and stalls every compute thread. So tokens that come
@@ -170,8 +170,8 @@ class Route:
     """The way from the engine to one call."""
 
     call: Call
-    outbox: Outbox
-    courier: Courier
+    outbox: OutputCollector
+    courier: OutputDispatcher
     observers: Run[Observer]
 
 
@@ -219,11 +219,11 @@ class ChoiceListener:
         self._has_spoken |= is_first
         self._route.courier.call(self, urgent=is_first)
 
-    def finish(self, sequence: Sequence, outcome: Ending | EvenstreamError) -> None:
+    def finish(self, sequence: Sequence, outcome: FinishReason | EvenstreamError) -> None:
         finished = None
         if isinstance(outcome, EvenstreamError):
             self._error = outcome
-        elif outcome is not Ending.CANCELLED:
+        elif outcome is not FinishReason.CANCELLED:
             try:
                 # What was held back goes with the last tokens, so a resume that has those has this too.
                 self._delta.pieces += self._parser.finish()
@@ -232,7 +232,7 @@ class ChoiceListener:
                 logger.exception("Request %s failed", sequence.job.id)
                 self._error = Internal("The end of the answer could not be read. The backend's log has the cause.")
         times = sequence.submitted_at, sequence.started_at, sequence.first_token_at, time.monotonic()
-        self._end = ChoiceEnd(finished, outcome is Ending.CANCELLED, sequence.phase, *times)
+        self._end = ChoiceEnd(finished, outcome is FinishReason.CANCELLED, sequence.phase, *times)
         self._route.courier.call(self, urgent=True)
 
     def collect(self) -> Callable[[], None]:
@@ -254,7 +254,7 @@ class ChoiceListener:
 
         return deliver
 
-    def _finished(self, sequence: Sequence, ending: Ending) -> pb.Finished:
+    def _finished(self, sequence: Sequence, ending: FinishReason) -> pb.Finished:
         job, parser = sequence.job, self._parser
         usage = pb.Usage(
             prompt_tokens=len(job.prompt),
@@ -263,11 +263,11 @@ class ChoiceListener:
             reasoning_tokens=parser.num_reasoning_tokens,
         )
         event = pb.Finished(index=self._index, usage=usage, timings=_timings(sequence), stop=parser.stop or "")
-        if ending is Ending.STOP:
+        if ending is FinishReason.STOP:
             event.reason = pb.FINISH_REASON_TOOL_CALLS if parser.has_whole_calls else pb.FINISH_REASON_STOP
         else:
             event.reason = pb.FINISH_REASON_LENGTH
-            if ending is Ending.LOOP:
+            if ending is FinishReason.LOOP:
                 event.guard = pb.GUARD_LOOP
             elif self._capped:
                 event.guard = pb.GUARD_TOKEN_CAP

@@ -13,14 +13,14 @@ from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.request import (
     Chat,
     FormatKind,
-    Gap,
+    Infill,
     Message,
     Priority,
     ReasoningEffort,
     Request,
     ResponseFormat,
     Role,
-    Sampling,
+    SamplingParams,
     Tool,
     ToolCall,
     ToolMode,
@@ -107,7 +107,7 @@ def check_count(field: str, items: Sized, most: int, unit: str = "items") -> Non
         raise BadRequest(f"{field} has {len(items)} {unit}; the limit is {most}.", field=field, code="limit_exceeded")
 
 
-def _read_prompt(message: pb.GenerateRequest, vocabulary_size: int) -> Chat | Gap | str | tuple[int, ...]:
+def _read_prompt(message: pb.GenerateRequest, vocabulary_size: int) -> Chat | Infill | str | tuple[int, ...]:
     num_given = bool(message.messages) + message.HasField("prompt") + bool(message.prompt_token_ids)
     if num_given != 1:
         problem = "The request has no input" if num_given == 0 else "The request has several inputs"
@@ -120,7 +120,7 @@ def _read_prompt(message: pb.GenerateRequest, vocabulary_size: int) -> Chat | Ga
         if field.name in ("tools", "chat_template_kwargs", "reasoning_effort", "reasoning_budget"):
             raise BadRequest(f"{field.name} needs a chat template: send messages, not a prompt.", field=field.name)
     if message.HasField("prompt"):
-        return Gap(message.prompt, message.suffix) if message.HasField("suffix") else message.prompt
+        return Infill(message.prompt, message.suffix) if message.HasField("suffix") else message.prompt
     return read_token_ids("prompt_token_ids", message.prompt_token_ids, vocabulary_size)
 
 
@@ -148,7 +148,7 @@ def _read_tools(messages: Sequence[pb.Tool]) -> tuple[Tool, ...]:
     return tools
 
 
-def _read_sampling(message: pb.GenerateRequest, vocabulary_size: int) -> Sampling:
+def _read_sampling(message: pb.GenerateRequest, vocabulary_size: int) -> SamplingParams:
     read_token_ids("logit_bias", message.logit_bias, vocabulary_size)
     for token, bias in message.logit_bias.items():
         _check_range(f"logit_bias[{token}]", bias, -100, 100)
@@ -158,7 +158,7 @@ def _read_sampling(message: pb.GenerateRequest, vocabulary_size: int) -> Samplin
         seed = message.resume.seed
     else:
         seed = message.seed if message.HasField("seed") else secrets.randbits(31)
-    return Sampling(
+    return SamplingParams(
         seed=seed,
         temperature=_optional(message, "temperature", 1.0, 0, 2),
         top_p=_optional(message, "top_p", 1.0, 0, 1),

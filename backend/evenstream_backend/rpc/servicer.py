@@ -17,7 +17,7 @@ from evenstream_backend.engine.loop import EngineLoop
 from evenstream_backend.rpc.calls import Context, metadata_of, reporting_errors, tenant_of
 from evenstream_backend.rpc.health import Health
 from evenstream_backend.rpc.requests import check_count, read_token_ids
-from evenstream_backend.rpc.status import Board
+from evenstream_backend.rpc.status import RecentStats
 from evenstream_backend.rpc.tracker import Call, Tracker
 from evenstream_backend.rpc.workers import Workers
 from evenstream_backend.vocabulary import Vocabulary
@@ -58,7 +58,7 @@ class Service(ABC):
 class Servicer(InferenceServiceServicer):
     service: Service
     tracker: Tracker
-    board: Board
+    board: RecentStats
     workers: Workers
     health: Health
     keys: ApiKeys

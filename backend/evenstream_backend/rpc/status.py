@@ -8,7 +8,7 @@ from dataclasses import asdict
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.cache.slots import Slot
 from evenstream_backend.engine.engine import Engine
-from evenstream_backend.engine.sequence import Job, Phase
+from evenstream_backend.engine.sequence import Phase, SequenceGroup
 from evenstream_backend.pooling.batcher import Batcher
 from evenstream_backend.rpc.tracker import Call, Observer
 
@@ -17,13 +17,13 @@ _GAP_WINDOW_S = 10
 _MAX_WAITING_IDS = 32
 _PHASES = {
     Phase.WAITING: pb.Slot.PHASE_IDLE,
-    Phase.READING: pb.Slot.PHASE_READING,
-    Phase.WRITING: pb.Slot.PHASE_WRITING,
+    Phase.PREFILL: pb.Slot.PHASE_READING,
+    Phase.DECODE: pb.Slot.PHASE_WRITING,
     Phase.PAUSED: pb.Slot.PHASE_PAUSED,
 }
 
 
-class Board(Observer):
+class RecentStats(Observer):
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._started_at = clock()
@@ -90,7 +90,7 @@ def describe_batcher(batcher: Batcher) -> pb.GetStatusResponse:
     )
 
 
-def describe_progress(engine: Engine, job: Job) -> pb.Progress:
+def describe_progress(engine: Engine, job: SequenceGroup) -> pb.Progress:
     num_held = [len(slot.tokens) for slot, sequence in engine.slots.busy() if sequence.job is job]
     if num_held:
         return pb.Progress(prompt_tokens_read=min(max(num_held), len(job.prompt)))

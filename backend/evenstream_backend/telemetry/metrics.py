@@ -16,13 +16,12 @@ from evenstream._shared.telemetry import WAIT_BUCKETS_S
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.sequence import Phase
 from evenstream_backend.rpc.tracker import Call, ChoiceEnd, Observer
-from evenstream_backend.telemetry.phases import FINISH_REASONS, GUARDS, stretches
+from evenstream_backend.telemetry.phases import FINISH_REASONS, GUARDS, PHASE_LABELS, stretches
 
 Rows = dict[str, tuple[float, str]]
 """A value and its help text, by the metric's name."""
 _GAP_BUCKETS_S = (0.001, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 30)
 _TOKEN_BUCKETS = tuple(2**power for power in range(3, 18))
-_PHASES = {phase: phase.name.lower() for phase in Phase}
 _PREPARING = "preparing"
 _METHODS = {pb.TASK_EMBED: "Embed", pb.TASK_RERANK: "Rerank"}
 
@@ -110,7 +109,7 @@ class Metrics(Observer, Collector):
             if end.finished.guard:
                 self._guard_stops.labels(GUARDS[end.finished.guard]).inc()
         elif end.cancelled and call.outcome == "cancelled" and call.ended_at is not None:  # Not a drain's hand-over.
-            self._cancels.labels(_PHASES[end.phase]).inc()
+            self._cancels.labels(PHASE_LABELS[end.phase]).inc()
             if end.phase is not Phase.WAITING:
                 self._cancel_to_free.observe(max(end.ended_at - call.ended_at, 0))
 
@@ -131,7 +130,7 @@ class Metrics(Observer, Collector):
         outcomes = ("ok", "cancelled", "queue_full", "queue_timeout")
         self._calls = add("calls", "Calls that have ended.", method=[method], outcome=outcomes)
         self._finishes = add("request_success", "Choices that ran to an end.", finished_reason=FINISH_REASONS.values())
-        self._cancels = add("cancels", "Choices that were cancelled.", phase=[_PREPARING, *_PHASES.values()])
+        self._cancels = add("cancels", "Choices that were cancelled.", phase=[_PREPARING, *PHASE_LABELS.values()])
         self._guard_stops = add("guard_stops", "Choices that a guard cut short.", guard=GUARDS.values())
         self._resumes = add("resumes", "Calls that continue a stream which was cut off.")
         self._cache_queries = add("prefix_cache_queries", "Prompt tokens looked for in the cache.")

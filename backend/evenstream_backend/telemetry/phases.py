@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from evenstream.v1 import inference_pb2 as pb
+from evenstream_backend.engine.sequence import Phase
 from evenstream_backend.rpc.tracker import ChoiceEnd
 
 FINISH_REASONS = {
@@ -10,6 +11,7 @@ FINISH_REASONS = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+PHASE_LABELS = {Phase.WAITING: "waiting", Phase.PREFILL: "reading", Phase.DECODE: "writing", Phase.PAUSED: "paused"}
 GUARDS = {pb.GUARD_LOOP: "loop", pb.GUARD_TOKEN_CAP: "token_cap"}
 
 

@@ -15,7 +15,7 @@ from opentelemetry.util.types import AttributeValue
 from evenstream._shared.telemetry import TRACEPARENT
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.rpc.tracker import Call, ChoiceEnd, Observer
-from evenstream_backend.telemetry.phases import FINISH_REASONS, GUARDS, stretches
+from evenstream_backend.telemetry.phases import FINISH_REASONS, GUARDS, PHASE_LABELS, stretches
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 _SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
@@ -70,7 +70,7 @@ class Spans(Observer):
             if end.finished.guard:
                 attributes["evenstream.guard"] = GUARDS[end.finished.guard]
         elif end.cancelled:
-            attributes["evenstream.cancelled_while"] = end.phase.name.lower()
+            attributes["evenstream.cancelled_while"] = PHASE_LABELS[end.phase]
         parent = set_span_in_context(trace.span)
         for name, started_at, ended_at in stretches(end):
             span = self._tracer.start_span(name, parent, attributes=attributes, start_time=trace.time_ns(started_at))

@@ -18,7 +18,7 @@ from evenstream.errors import StartupError, Unavailable
 from evenstream_cli.serve.banner import banner
 from evenstream_cli.serve.child import Child
 from evenstream_cli.serve.credentials import with_credentials
-from evenstream_cli.serve.on_demand import Sleeper
+from evenstream_cli.serve.on_demand import OnDemandLoader
 from evenstream_cli.serve.plan import Plan, name_models
 from evenstream_cli.serve.supervisor import AlreadyReported, RestartPolicy, Supervisor
 from evenstream_cli.serve.tasks import run_together
@@ -45,7 +45,7 @@ class _Server:
         self._models = name_models(plan.backends)
         self._drain_grace_s = plan.gateway.drain_s + EXIT_GRACE_S
         self._supervisors: dict[str, Supervisor] = {}
-        self._sleepers: dict[str, Sleeper] = {}
+        self._sleepers: dict[str, OnDemandLoader] = {}
         self._clients: dict[str, AsyncClient] = {}
         """All three are by the backend's address."""
         self._turn_to_load = asyncio.Lock()
@@ -75,7 +75,7 @@ class _Server:
         self._clients[target] = client = AsyncClient(target, api_key=self._api_key, tls=tls)
         await stack.enter_async_context(client)
         if loading.is_on_demand:
-            self._sleepers[target] = Sleeper(
+            self._sleepers[target] = OnDemandLoader(
                 self._models[index], loading, supervisor, client.status, self._drain_grace_s
             )
 

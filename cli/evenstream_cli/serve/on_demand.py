@@ -18,7 +18,7 @@ logger = logging.getLogger("evenstream_cli.serve.sleeper")
 CHECKS_PER_IDLE_TIME = 8
 
 
-class Sleeper:
+class OnDemandLoader:
     """The gateway's `OnDemand` for one supervised backend."""
 
     def __init__(

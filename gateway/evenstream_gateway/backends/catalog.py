@@ -14,7 +14,7 @@ _JOBS = {pb.TASK_GENERATE: "generate text", pb.TASK_EMBED: "make embeddings", pb
 
 
 @dataclass
-class Offer:
+class ServedModel:
     """A model as callers see it: a backend's own, or one of its adapters."""
 
     name: str
@@ -37,15 +37,15 @@ class Catalog:
     """Backends that disagree on a name settle it so: a model's own name beats an adapter's, which beats an alias."""
 
     def __init__(self, replicas: Iterable[Replica]) -> None:
-        self.offers: dict[str, Offer] = {}
-        self._by_alias: dict[str, Offer] = {}
+        self.offers: dict[str, ServedModel] = {}
+        self._by_alias: dict[str, ServedModel] = {}
         known = [(replica, replica.model) for replica in replicas if replica.model]
         for replica, model in known:
             task = (model.task or pb.TASK_GENERATE) if replica.last_status else None
-            self._add(Offer(model.name, task), replica)
+            self._add(ServedModel(model.name, task), replica)
         for replica, model in known:
             for adapter in model.adapters:
-                self._add(Offer(adapter, self.offers[model.name].task, parent=model.name), replica)
+                self._add(ServedModel(adapter, self.offers[model.name].task, parent=model.name), replica)
         for _, model in known:
             for alias in model.aliases:
                 if self._named(alias) is None:
@@ -55,7 +55,7 @@ class Catalog:
     def knows(self, name: str | None) -> bool:
         return self._named(name) is not None
 
-    def select(self, name: str | None, task: Task | None) -> Offer:
+    def select(self, name: str | None, task: Task | None) -> ServedModel:
         """An unknown name selects the only model for the task. With no task, as for tokenizing, any model will do."""
         offers = list(self.offers.values())
         able = [offer for offer in offers if offer.may_do(task or pb.TASK_GENERATE)]
@@ -70,19 +70,23 @@ class Catalog:
         problem = f"There is no model {name[:200]!r}" if name else "model is required"
         raise NotFound(f"{problem}. Choose one of: {_names(candidates)}.", field="model", code="model_not_found")
 
-    def _named(self, name: str | None) -> Offer | None:
+    def _named(self, name: str | None) -> ServedModel | None:
         return self.offers.get(name or "") or self._by_alias.get(name or "")
 
-    def _add(self, offer: Offer, replica: Replica) -> None:
+    def _add(self, offer: ServedModel, replica: Replica) -> None:
         listed = self.offers.setdefault(offer.name, offer)
         if listed.parent == offer.parent:
             listed.replicas.append(replica)
 
 
-def _unable(problem: str, able: list[Offer]) -> BadRequest:
+def _unable(problem: str, able: list[ServedModel]) -> BadRequest:
     way_out = f"Choose one of: {_names(able)}." if able else "Start the server with a further --model that can."
     return BadRequest(f"{problem}. {way_out}", field="model", code="unsupported_task")
 
 
-def _names(offers: list[Offer]) -> str:
+def _names(offers: list[ServedModel]) -> str:
     return ", ".join(offer.name for offer in offers)
+
+
+# Released names.
+Offer = ServedModel

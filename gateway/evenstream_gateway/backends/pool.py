@@ -15,7 +15,7 @@ from evenstream.metadata import AFFINITY, AUTHORIZATION
 from evenstream.resume import RETRY_PAUSE_S, follow_async
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.backends import affinity
-from evenstream_gateway.backends.catalog import Catalog, Offer, Task
+from evenstream_gateway.backends.catalog import Catalog, ServedModel, Task
 from evenstream_gateway.backends.replica import LOAD_FAILED, Metadata, OnDemand, Replica
 from evenstream_gateway.settings import GatewaySettings
 
@@ -54,7 +54,7 @@ class Backends:
         groups = self.models.values()
         return self._knows_all_models and all(any(one.can_answer for one in group) for group in groups)
 
-    async def select(self, name: str | None, task: Task | None) -> Offer:
+    async def select(self, name: str | None, task: Task | None) -> ServedModel:
         # An unknown name may be that of a model that is still loading.
         await self._wait_for(lambda: self._catalog.knows(name) or self._knows_all_models or None)
         return self._catalog.select(name, task)
@@ -63,7 +63,7 @@ class Backends:
         """The real name of the model or adapter that `name` selects."""
         return (await self.select(name, task)).name
 
-    async def offers(self) -> list[Offer]:
+    async def offers(self) -> list[ServedModel]:
         return await self._wait_for(lambda: list(self._catalog.offers.values()) or None)
 
     def is_asleep(self, model: str) -> bool:

@@ -3,9 +3,9 @@ from itertools import pairwise
 import pytest
 
 from evenstream.errors import Internal
-from evenstream_backend.engine.engine import Policy
-from evenstream_backend.engine.sequence import Ending
-from evenstream_backend.request import Sampling
+from evenstream_backend.engine.engine import EngineConfig
+from evenstream_backend.engine.sequence import FinishReason
+from evenstream_backend.request import SamplingParams
 from tests.support.fake_engine import END, POISON, Rig, continuation, prose
 
 
@@ -19,20 +19,20 @@ def test_concurrent_streams_each_get_their_own_tokens_from_shared_passes():
     streams = [rig.submit(prompt, max_tokens=30) for prompt in prompts]
     rig.run()
     assert [stream.tokens for stream in streams] == [continuation(prompt, 30) for prompt in prompts]
-    assert [stream.outcomes for stream in streams] == [[Ending.LENGTH]] * 4
+    assert [stream.outcomes for stream in streams] == [[FinishReason.LENGTH]] * 4
     assert sum(len(feeds) == 4 for feeds in rig.model.passes) >= 28
 
 
 def test_an_end_token_stops_the_stream_unless_it_is_ignored():
     rig = Rig(rule=lambda tokens: END)
-    assert rig.ask(prose(5, 0)).outcomes == [Ending.STOP]
-    ignoring = rig.ask(prose(5, 0), sampling=Sampling(temperature=0, ignore_eos=True))
+    assert rig.ask(prose(5, 0)).outcomes == [FinishReason.STOP]
+    ignoring = rig.ask(prose(5, 0), sampling=SamplingParams(temperature=0, ignore_eos=True))
     assert (len(ignoring.tokens), END in ignoring.tokens) == (8, False)
 
 
 @pytest.mark.parametrize(("max_gap_s", "limit_s"), [(None, 0.1), (0.05, 0.05), (0.4, 0.4)])
 def test_a_running_stream_keeps_its_gap_while_a_long_prompt_is_read(max_gap_s, limit_s):
-    rig = Rig(Policy(max_gap_s=max_gap_s))
+    rig = Rig(EngineConfig(max_gap_s=max_gap_s))
     running = rig.submit(prose(10, 0), max_tokens=4000)
     rig.run(lambda: len(running.tokens) > 5)
     newcomer = rig.ask(prose(3000, 1), max_tokens=1)
@@ -60,7 +60,7 @@ def test_chunks_shrink_when_the_machine_slows_down():
 
 
 def test_a_prompt_is_read_even_when_the_streams_alone_fill_the_gap():
-    rig = Rig(Policy(max_gap_s=0.001))
+    rig = Rig(EngineConfig(max_gap_s=0.001))
     running = rig.submit(prose(10, 0), max_tokens=4000)
     rig.run(lambda: running.tokens)
     assert rig.ask(prose(200, 1), max_tokens=1).tokens
@@ -113,7 +113,7 @@ def test_endless_questions_do_not_starve_a_document():
         for extra in range(3):
             rig.submit(prose(150, seed * 3 + extra), max_tokens=1)
         rig.engine.step()
-    assert document.outcomes == [Ending.LENGTH]
+    assert document.outcomes == [FinishReason.LENGTH]
 
 
 def test_writers_are_moved_together_when_a_hole_opens_between_them():
@@ -166,7 +166,7 @@ def test_a_constraint_that_raises_ends_only_its_request():
 
 
 def test_deterministic_mode_reads_prompts_in_batches_and_output_singly():
-    rig = Rig(Policy(max_gap_s=0.001, deterministic=True))
+    rig = Rig(EngineConfig(max_gap_s=0.001, deterministic=True))
     first = rig.ask(prose(41, 0), max_tokens=20)
     rig.model.passes.clear()
     second = rig.ask(prose(41, 0) + first.tokens + prose(4, 1), max_tokens=3)

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from evenstream_backend.engine.cache.ram_tier import RamTier, Saved
-from evenstream_backend.engine.engine import Policy
+from evenstream_backend.engine.engine import EngineConfig
 from evenstream_backend.engine.model import State
 from evenstream_backend.engine.sequence import Caller
-from evenstream_backend.request import Priority, Sampling
+from evenstream_backend.request import Priority, SamplingParams
 from evenstream_backend.tokens import find_earlier, pack
 from tests.support.fake_engine import Rig, continuation, prose
 
-WITH_RAM = Policy(cache_ram_bytes=10**6)
+WITH_RAM = EngineConfig(cache_ram_bytes=10**6)
 KINDS = ["attention", "sliding", "recurrent"]
 SYSTEM = prose(400, 0)
 
@@ -37,7 +37,7 @@ def test_a_prefix_is_copied_from_a_slot_that_is_busy():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("policy", [Policy(), WITH_RAM], ids=["no RAM tier", "RAM tier"])
+@pytest.mark.parametrize("policy", [EngineConfig(), WITH_RAM], ids=["no RAM tier", "RAM tier"])
 def test_a_new_prefix_that_arrives_four_times_at_once_is_computed_once(kind, policy):
     rig = Rig(policy, kind=kind)
     prompts = [SYSTEM + prose(20, seed) for seed in range(1, 5)]
@@ -60,14 +60,14 @@ def test_followers_go_on_when_their_leader_is_cancelled():
 
 def test_choices_share_one_reading_and_draw_differently():
     rig = Rig()
-    first = rig.submit(SYSTEM, n=6, sampling=Sampling(seed=1))
+    first = rig.submit(SYSTEM, n=6, sampling=SamplingParams(seed=1))
     rig.run()
     assert len({tuple(choice.tokens) for choice in first.choices}) == 6
     assert rig.totals.prompt_tokens == 400 + 5 * 2
     assert first.job.num_cached == 0
 
 
-@pytest.mark.parametrize(("policy", "num_cached"), [(WITH_RAM, 207), (Policy(), 0)])
+@pytest.mark.parametrize(("policy", "num_cached"), [(WITH_RAM, 207), (EngineConfig(), 0)])
 def test_the_ram_tier_keeps_more_conversations_than_there_are_slots(policy, num_cached):
     rig = Rig(policy, num_slots=2)
     histories = [prose(200, seed) + rig.ask(prose(200, seed)).tokens for seed in range(5)]
@@ -91,7 +91,7 @@ def test_a_state_that_cannot_rewind_is_saved_where_prompts_part(kind):
 
 
 def test_a_copy_that_would_break_a_running_streams_gap_is_not_made():
-    rig = Rig(Policy(max_gap_s=1e-7, cache_ram_bytes=10**6))
+    rig = Rig(EngineConfig(max_gap_s=1e-7, cache_ram_bytes=10**6))
     running = rig.submit(SYSTEM + prose(30, 1), max_tokens=1000)
     rig.run(lambda: running.tokens)
     assert ask_and_check(rig, SYSTEM + prose(30, 2)) == 0
@@ -101,7 +101,7 @@ def test_a_copy_that_would_break_a_running_streams_gap_is_not_made():
 def test_a_prompt_that_is_scored_is_computed_whole_even_if_it_is_cached_or_parked(length):
     rig, prompt = Rig(num_slots=1), prose(length, 0)
     rig.ask(prompt)
-    scored = rig.submit(prompt, sampling=Sampling(temperature=0, top_logprobs=1), scores_prompt=True)
+    scored = rig.submit(prompt, sampling=SamplingParams(temperature=0, top_logprobs=1), scores_prompt=True)
     rig.engine.step()
     rig.ask(prose(5, 1), priority=Priority.HIGH)
     rig.run()

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from evenstream_backend.engine.drafting import NgramDrafter
-from evenstream_backend.engine.engine import Policy
-from evenstream_backend.engine.sequence import Caller, Ending
+from evenstream_backend.engine.engine import EngineConfig
+from evenstream_backend.engine.sequence import Caller, FinishReason
 from evenstream_backend.request import Priority
 from tests.support.fake_engine import Rig, by_history, by_last_token, continuation, prose
 
@@ -19,7 +19,7 @@ def sometimes_repeating(tokens):
 @pytest.mark.parametrize("seed", range(12))
 def test_every_request_ends_once_with_its_own_tokens_and_no_slot_leaks(kind, seed):
     chance = random.Random(seed)
-    policy = Policy(
+    policy = EngineConfig(
         max_gap_s=chance.choice([None, 0.02]),
         cache_ram_bytes=chance.choice([0, 5_000, 10**6]),
         deterministic=kind == "attention" and seed % 4 == 0,
@@ -58,7 +58,7 @@ def test_every_request_ends_once_with_its_own_tokens_and_no_slot_leaks(kind, see
     rig.run()
     for job, choice in choices:
         assert choice.tokens == continuation([*job.adapter.encode(), *job.prompt], len(choice.tokens), rule)
-        is_whole = choice.outcomes == [Ending.LENGTH] and len(choice.tokens) == job.max_tokens
-        assert is_whole or (job.cancelled and choice.outcomes == [Ending.CANCELLED])
+        is_whole = choice.outcomes == [FinishReason.LENGTH] and len(choice.tokens) == job.max_tokens
+        assert is_whole or (job.cancelled and choice.outcomes == [FinishReason.CANCELLED])
     assert not rig.engine.slots.busy()
     assert not rig.engine.scheduler.waiting

@@ -5,7 +5,7 @@ import pytest
 
 from evenstream.errors import Internal
 from evenstream_backend.engine.sampling import Sampler, log_softmax, logprobs_of
-from evenstream_backend.request import Sampling
+from evenstream_backend.request import SamplingParams
 
 # Spread over several blocks of the two-level race, the last of them a partial one.
 CHANCES = {3: 0.4, 700: 0.25, 4: 0.2, 300: 0.1, 999: 0.05}
@@ -18,7 +18,7 @@ def logits():
 
 
 def sampler(choice=0, prompt=(0,), **options):
-    return Sampler(Sampling(**options), choice, prompt, end_ids={3})
+    return Sampler(SamplingParams(**options), choice, prompt, end_ids={3})
 
 
 @pytest.mark.parametrize(

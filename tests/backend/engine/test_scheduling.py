@@ -1,8 +1,8 @@
 import pytest
 
 from evenstream.errors import Overloaded
-from evenstream_backend.engine.engine import Policy
-from evenstream_backend.engine.sequence import Caller, Ending
+from evenstream_backend.engine.engine import EngineConfig
+from evenstream_backend.engine.sequence import Caller, FinishReason
 from evenstream_backend.request import Priority
 from tests.support.fake_engine import Rig, continuation, prose
 
@@ -16,7 +16,7 @@ def test_a_cancel_stops_the_work_and_the_next_request_is_right(phase):
     assert bool(leaver.tokens) == (phase == "writing")
     rig.cancel(leaver)
     assert rig.run() == 0
-    assert leaver.outcomes == [Ending.CANCELLED]
+    assert leaver.outcomes == [FinishReason.CANCELLED]
     assert rig.ask(prose(10, 1)).tokens == continuation(prose(10, 1), 8)
 
 
@@ -52,14 +52,14 @@ def test_a_pass_that_also_serves_a_live_request_is_not_aborted():
 
 
 def test_a_queued_request_times_out_while_the_running_one_goes_on():
-    rig = Rig(Policy(queue_timeout_s=5), num_slots=1)
+    rig = Rig(EngineConfig(queue_timeout_s=5), num_slots=1)
     running, queued = rig.submit(prose(5, 0)), rig.submit(prose(5, 1))
     rig.engine.step()
     rig.clock.now += 6
     rig.run()
     [error] = queued.outcomes
     assert (type(error), error.code) == (Overloaded, "queue_timeout")
-    assert running.outcomes == [Ending.LENGTH]
+    assert running.outcomes == [FinishReason.LENGTH]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_callers_share_by_tokens_not_by_requests():
 
 @pytest.mark.parametrize("cache_ram_bytes", [0, 10**6])
 def test_a_higher_priority_parks_a_lower_one_which_loses_nothing(cache_ram_bytes):
-    rig = Rig(Policy(cache_ram_bytes=cache_ram_bytes), num_slots=1)
+    rig = Rig(EngineConfig(cache_ram_bytes=cache_ram_bytes), num_slots=1)
     low = rig.submit(prose(200, 0), max_tokens=50, priority=Priority.LOW)
     rig.run(lambda: len(low.tokens) == 10)
     assert rig.ask(prose(5, 1)).tokens == continuation(prose(5, 1), 8)
@@ -107,7 +107,7 @@ def test_a_slow_reader_is_paused_gives_up_its_slot_and_goes_on_later():
     rig.run(lambda: len(slow.tokens) == 3)
     slow.is_behind = True
     assert rig.run() == 0
-    assert rig.ask(prose(5, 1)).outcomes == [Ending.LENGTH]
+    assert rig.ask(prose(5, 1)).outcomes == [FinishReason.LENGTH]
     assert len(slow.tokens) == 3
     slow.is_behind = False
     rig.run()

@@ -3,10 +3,10 @@ import pytest
 
 from evenstream_backend.engine.constraint import Verdict
 from evenstream_backend.engine.drafting import ModelDrafter, NgramDrafter
-from evenstream_backend.engine.engine import Policy
+from evenstream_backend.engine.engine import EngineConfig
 from evenstream_backend.engine.runner import warm_up
-from evenstream_backend.engine.sequence import Ending
-from evenstream_backend.request import Sampling
+from evenstream_backend.engine.sequence import FinishReason
+from evenstream_backend.request import SamplingParams
 from tests.support.fake_engine import (
     VOCABULARY_SIZE,
     FakeClock,
@@ -39,7 +39,7 @@ def test_repeating_text_is_drafted_and_comes_out_the_same():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_drafts_leave_a_seeded_sample_unchanged(seed):
-    options = {"max_tokens": 300, "sampling": Sampling(seed=seed, temperature=0.55, ignore_eos=True)}
+    options = {"max_tokens": 300, "sampling": SamplingParams(seed=seed, temperature=0.55, ignore_eos=True)}
     rig = Rig(drafter=NgramDrafter(), rule=by_last_token)
     assert rig.ask([10], **options).tokens == Rig(rule=by_last_token).ask([10], **options).tokens
     assert 0 < rig.totals.accepted_draft_tokens < rig.totals.drafted_tokens
@@ -51,7 +51,7 @@ def test_nothing_is_drafted_for_text_that_cannot_be_predicted():
     assert rig.totals.drafted_tokens == 0
 
 
-@pytest.mark.parametrize("options", [{"kind": "recurrent"}, {"policy": Policy(deterministic=True)}])
+@pytest.mark.parametrize("options", [{"kind": "recurrent"}, {"policy": EngineConfig(deterministic=True)}])
 def test_nothing_is_drafted_where_it_could_not_be_undone_or_would_change_rounding(options):
     rig = Rig(drafter=NgramDrafter(), rule=by_last_token, **options)
     assert rig.ask([10], max_tokens=100).tokens == continuation([10], 100, by_last_token)
@@ -108,16 +108,16 @@ def test_forced_tokens_go_in_together_and_the_last_ones_need_no_pass(kind):
     answer = rig.ask([11, 12], max_tokens=100, constraint=Form(FORM))
     assert [len(feeds[0].tokens) for feeds in rig.model.passes] == [5, 11]
     assert answer.tokens[14] == by_history([11, 12, *answer.tokens[:14]])
-    assert (answer.outcomes, rig.totals.forced_tokens, rig.totals.completion_tokens) == ([Ending.STOP], 15, 17)
+    assert (answer.outcomes, rig.totals.forced_tokens, rig.totals.completion_tokens) == ([FinishReason.STOP], 15, 17)
 
 
 def test_max_tokens_cuts_a_forced_run():
     answer = Rig().ask([11, 12], max_tokens=6, constraint=Form(FORM))
-    assert (answer.tokens[4:], answer.outcomes) == ([30, 31], [Ending.LENGTH])
+    assert (answer.tokens[4:], answer.outcomes) == ([30, 31], [FinishReason.LENGTH])
 
 
 def test_logprobs_turn_skipping_off_and_leave_the_text_the_same():
-    rig, options = Rig(), {"max_tokens": 100, "sampling": Sampling(temperature=0, top_logprobs=0)}
+    rig, options = Rig(), {"max_tokens": 100, "sampling": SamplingParams(temperature=0, top_logprobs=0)}
     assert (
         rig.ask([11], constraint=Form(FORM), **options).tokens
         == Rig().ask([11], max_tokens=100, constraint=Form(FORM)).tokens

@@ -7,9 +7,9 @@ import pytest
 
 from evenstream_backend.engine.costs import CostModel
 from evenstream_backend.engine.drafting import ModelDrafter, NgramDrafter
-from evenstream_backend.engine.engine import Policy
+from evenstream_backend.engine.engine import EngineConfig
 from evenstream_backend.engine.model import Aborted, DecodeFailed, Feed
-from evenstream_backend.engine.planner import Offer
+from evenstream_backend.engine.planner import DraftEstimate
 from evenstream_backend.llama.context import ContextOptions, LlamaContext
 from evenstream_backend.llama.weights import Weights
 from evenstream_backend.loading.determinism import find_variance
@@ -57,7 +57,7 @@ def letters(length, seed):
 
 
 def test_every_kind_of_reuse_gives_the_uncached_answer(context, uncached):
-    rig = Rig(Policy(cache_ram_bytes=10**8), NgramDrafter(), model=context, clock=time.monotonic)
+    rig = Rig(EngineConfig(cache_ram_bytes=10**8), NgramDrafter(), model=context, clock=time.monotonic)
     system = letters(500, 0)
     rounds = [[system + letters(40, seed) for seed in (1, 2, 3, 4)], [system[:200], system + letters(40, 1)]]
     answers = []
@@ -76,7 +76,7 @@ def test_every_kind_of_reuse_gives_the_uncached_answer(context, uncached):
 def test_wrong_drafts_are_undone_far_past_the_window(context, uncached):
     class Wrong:
         def offer(self, sequence, limit):
-            return Offer([1.0] * limit)
+            return DraftEstimate([1.0] * limit)
 
         def draft(self, sequence, count):
             return [65] * count

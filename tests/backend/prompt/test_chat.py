@@ -8,7 +8,7 @@ import pytest
 
 from evenstream.errors import BadRequest, StartupError
 from evenstream_backend.prompt.chat import ChatRenderer
-from evenstream_backend.prompt.escaping import Shield
+from evenstream_backend.prompt.escaping import SpecialTokenEscaper
 from evenstream_backend.prompt.template import ChatTemplate
 from evenstream_backend.request import Chat, Message, Request, Tool, ToolCall, ToolMode
 from tests.support.scripted import CHATML, ByteVocabulary, preparer
@@ -175,7 +175,7 @@ def test_no_real_template_drops_any_part_of_an_awkward_conversation():
     for name, source in templates().items():
         if "firefunction" in name:  # It needs variables of its own even for one message.
             continue
-        renderer = ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), Shield(()))
+        renderer = ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), SpecialTokenEscaper(()))
         for tools in ((), (LAMP, ODD)):
             try:
                 text = renderer.render(Chat(AWKWARD, tools))

@@ -11,7 +11,16 @@ import pytest
 from evenstream.errors import BadRequest
 from evenstream_backend.engine.constraint import Verdict
 from evenstream_backend.output.families import GENERIC
-from evenstream_backend.request import Chat, FormatKind, Message, Request, ResponseFormat, Sampling, Tool, ToolMode
+from evenstream_backend.request import (
+    Chat,
+    FormatKind,
+    Message,
+    Request,
+    ResponseFormat,
+    SamplingParams,
+    Tool,
+    ToolMode,
+)
 from tests.support.scripted import CHATML, ByteVocabulary, Refused, Speaker, preparer
 from tests.support.templates import templates
 
@@ -32,7 +41,7 @@ def preparer_of(template):
 
 
 def prepare(template=None, response_format=None, *, max_tokens=None, seed=0, **chat):
-    request = Request(Chat(HELLO, **chat), Sampling(seed), max_tokens, response_format=response_format)
+    request = Request(Chat(HELLO, **chat), SamplingParams(seed), max_tokens, response_format=response_format)
     return preparer_of(template).prepare(request)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from evenstream_backend.prompt.capabilities import find_habits, render
+from evenstream_backend.prompt.capabilities import find_capabilities, render
 from evenstream_backend.prompt.conversation import to_turns
-from evenstream_backend.prompt.escaping import Shield
+from evenstream_backend.prompt.escaping import SpecialTokenEscaper
 from evenstream_backend.prompt.template import ChatTemplate
 from evenstream_backend.request import Chat, Message, Request, Tool, ToolCall, ToolMode
 from tests.support.scripted import ByteVocabulary, Speaker, preparer
@@ -61,7 +61,7 @@ MARKER = re.compile(r'<\|"\|>|｜DSML｜|\[/?[A-Z_]+\]|<[|｜/]?[\w▁:]{4,}[|�
 def written_by(source):
     """What a model of this template writes after its prompt, and the calls in that."""
     template = ChatTemplate(source, bos_token="<bos>", eos_token="<eos>")
-    habits = find_habits(template)
+    habits = find_capabilities(template)
     calls = CALLS if habits.parallel_calls else CALLS[:1]
     tool_calls = tuple(ToolCall(f"abcdefgh{i}", name, json.dumps(values)) for i, (name, values) in enumerate(calls))
     answer = Message("assistant", reasoning_content=THOUGHT, tool_calls=tool_calls)
@@ -70,7 +70,7 @@ def written_by(source):
     ]
 
     def after_question(*messages, **variables):
-        turns = to_turns(messages, habits, Shield(()))
+        turns = to_turns(messages, habits, SpecialTokenEscaper(()))
         return render(template, turns, tools, **THINKING, **variables).partition(QUESTION.content)[2]
 
     assert habits.calls

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenstream.errors import BadRequest
-from evenstream_backend.prompt.escaping import Shield, turn_markers
+from evenstream_backend.prompt.escaping import SpecialTokenEscaper, turn_markers
 from evenstream_backend.prompt.tokenizer import PromptTokenizer
 from evenstream_backend.request import Chat, FormatKind, Message, Request, ResponseFormat, Tool, ToolCall
 from tests.support.scripted import CHATML, ByteVocabulary, preparer
@@ -76,7 +76,7 @@ def test_a_template_s_own_brackets_complete_no_control_token(message):
 @pytest.mark.parametrize(("name", "marker"), [("gemma-4", "<|tool_call>"), ("phi-3", "</s>")])
 def test_an_added_token_that_marks_turns_stays_text_too(name, marker):
     words = vocabulary(name)
-    rendered = f"a{Shield(turn_markers(words)).text(marker)}b{marker}"
+    rendered = f"a{SpecialTokenEscaper(turn_markers(words)).text(marker)}b{marker}"
     tokens = PromptTokenizer(words).tokenize_rendered(rendered)
 
     assert tokens.index(words.added_tokens[marker]) == len(tokens) - 1
@@ -102,7 +102,7 @@ def test_an_error_shows_the_caller_s_text_as_it_was_sent():
 @pytest.mark.parametrize("num_turns", [1, 400])
 def test_ordinary_text_tokenizes_as_llama_cpp_does_it(name, num_turns):
     words = vocabulary(name)
-    shield, marks = Shield(words.control_tokens), list(words.control_tokens)[-3:]
+    shield, marks = SpecialTokenEscaper(words.control_tokens), list(words.control_tokens)[-3:]
     contents = ["> a quote", " Zürich, 12 <", "\nlines\n\n"]
 
     def rendered(protect):

@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import pytest
 
 from evenstream.errors import BadRequest, Internal, Overloaded
-from evenstream_backend.engine.sequence import Caller, Ending
+from evenstream_backend.engine.sequence import Caller, FinishReason
 from evenstream_backend.rpc.admission import Admission
-from evenstream_backend.rpc.outputs import MAX_UNSENT_TOKENS, ChoiceListener, Courier, Outbox, Route
+from evenstream_backend.rpc.outputs import MAX_UNSENT_TOKENS, ChoiceListener, OutputCollector, OutputDispatcher, Route
 from tests.support.fake_engine import FakeClock
 
 FLOOD = Caller("flood")
@@ -55,7 +55,7 @@ class Stream:
 @pytest.mark.parametrize(("step_s", "sent"), [(0.011, [1, 5, 5]), (0.04, [1] * 11)], ids=["fast", "slow"])
 def test_fast_tokens_share_messages_but_the_first_never_waits(step_s, sent):
     clock, stream = FakeClock(), Stream()
-    courier = Courier(lambda deliver: deliver(), interval_s=0.06, clock=clock)
+    courier = OutputDispatcher(lambda deliver: deliver(), interval_s=0.06, clock=clock)
     for position in range(11):
         stream.num_waiting += 1
         courier.call(stream, urgent=position == 0)
@@ -65,7 +65,7 @@ def test_fast_tokens_share_messages_but_the_first_never_waits(step_s, sent):
 
 
 async def test_an_outbox_pauses_its_request_until_the_reader_catches_up():
-    outbox = Outbox()
+    outbox = OutputCollector()
     assert await outbox.take(timeout_s=0) is None
     for item in (Tokens(1), Tokens(MAX_UNSENT_TOKENS), Internal("failed")):
         outbox.num_posted += getattr(item, "num_tokens", 0)
@@ -78,9 +78,9 @@ async def test_an_outbox_pauses_its_request_until_the_reader_catches_up():
 
 
 async def test_a_parser_that_fails_at_the_very_end_fails_its_request_and_not_the_engine():
-    courier = Courier(lambda deliver: deliver(), interval_s=0)
-    route, parser = Route(Mock(), Outbox(), courier, []), Mock(**{"finish.side_effect": RuntimeError})
-    ChoiceListener(0, parser, Mock(), route, capped=False).finish(Mock(), Ending.STOP)
+    courier = OutputDispatcher(lambda deliver: deliver(), interval_s=0)
+    route, parser = Route(Mock(), OutputCollector(), courier, []), Mock(**{"finish.side_effect": RuntimeError})
+    ChoiceListener(0, parser, Mock(), route, capped=False).finish(Mock(), FinishReason.STOP)
     courier.before_wait(0)
     with pytest.raises(Internal):
         await route.outbox.take(timeout_s=60)

@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from evenstream.errors import BadRequest, Cancelled
-from evenstream_backend.rpc.status import Board
+from evenstream_backend.rpc.status import RecentStats
 from evenstream_backend.rpc.tracker import Call, Tracker
 from tests.support.fake_engine import FakeClock
 
@@ -45,7 +45,7 @@ async def test_an_interruption_reaches_a_call_whatever_it_waits_for():
 
 def test_the_worst_gap_is_that_of_the_last_ten_seconds():
     clock = FakeClock()
-    board, worst_ms = Board(clock), []
+    board, worst_ms = RecentStats(clock), []
     for gap_s in (0.5, 0.25, 0.125):
         board.tokens_written(new_call(), [0.01, gap_s], None)
         worst_ms.append(board.describe().worst_gap_ms)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from evenstream_backend.engine.cache.slots import Slots
-from evenstream_backend.engine.planner import Planner, Writer
+from evenstream_backend.engine.planner import Decode, Planner
 
 
 class Compactor:
@@ -15,7 +15,7 @@ class Compactor:
         self._planner = planner
         self._wasted_s = 0.0
 
-    def compact(self, writers: Sequence[Writer], budget_s: float) -> bool:
+    def compact(self, writers: Sequence[Decode], budget_s: float) -> bool:
         """Returns whether it moved a writer."""
         holes = [(a.slot + 1, b.slot - 1) for a, b in pairwise(writers) if b.slot > a.slot + 1]
         if not holes:
@@ -36,5 +36,5 @@ class Compactor:
         self._wasted_s -= swap_s
         return True
 
-    def _step_s(self, writers: Sequence[Writer]) -> float:
+    def _step_s(self, writers: Sequence[Decode]) -> float:
         return sum(self._planner.plain_s(run) for run in self._planner.runs(writers))

@@ -74,7 +74,7 @@ class PrefixCache:
         """A running sequence that is about to compute more of this one's prompt, and how far they agree."""
         best: tuple[Sequence | None, int] = None, 0
         for other_slot, other in self._slots.busy():
-            is_reading = other.phase is Phase.READING and not other_slot.leader
+            is_reading = other.phase is Phase.PREFILL and not other_slot.leader
             if other_slot is slot or not is_reading or other_slot.cache_key != slot.cache_key:
                 continue
             fork = min(common_prefix(other.job.prompt, sequence.tokens), self._limit(sequence), self._limit(other))

@@ -6,7 +6,7 @@ from typing import Literal
 from typing_extensions import TypedDict
 
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_gateway.backends.catalog import Offer, Task
+from evenstream_gateway.backends.catalog import ServedModel, Task
 
 TaskName = Literal["generate", "embed", "rerank"]
 
@@ -43,13 +43,13 @@ class ModelList(TypedDict):
     has_more: Literal[False]
 
 
-def describe_all(offers: list[Offer]) -> ModelList:
+def describe_all(offers: list[ServedModel]) -> ModelList:
     """Many clients chat with the first model that they see."""
     in_order = sorted(offers, key=lambda offer: not offer.may_do(pb.TASK_GENERATE))
     return ModelList(object="list", data=[describe(offer) for offer in in_order], has_more=False)
 
 
-def describe(offer: Offer) -> Model:
+def describe(offer: ServedModel) -> Model:
     return Model(
         id=offer.name,
         object="model",
