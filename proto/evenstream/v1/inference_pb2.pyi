@@ -65,6 +65,8 @@ class _PriorityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Priority.Val
     PRIORITY_LOW: _Priority.ValueType  # 1
     PRIORITY_NORMAL: _Priority.ValueType  # 2
     PRIORITY_HIGH: _Priority.ValueType  # 3
+    PRIORITY_IDLE: _Priority.ValueType  # 4
+    """Runs only on capacity that nobody else wants."""
 
 class Priority(_Priority, metaclass=_PriorityEnumTypeWrapper):
     """A waiting request takes the slot of a running one of lower priority, which continues later."""
@@ -74,6 +76,8 @@ PRIORITY_UNSPECIFIED: Priority.ValueType  # 0
 PRIORITY_LOW: Priority.ValueType  # 1
 PRIORITY_NORMAL: Priority.ValueType  # 2
 PRIORITY_HIGH: Priority.ValueType  # 3
+PRIORITY_IDLE: Priority.ValueType  # 4
+"""Runs only on capacity that nobody else wants."""
 Global___Priority: _TypeAlias = Priority  # noqa: Y015
 
 class _FinishReason:
@@ -202,6 +206,10 @@ class GenerateRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     SUFFIX_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    TRUNCATE_HISTORY_FIELD_NUMBER: _builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Raw text to continue. No template applies, and control-token text becomes control tokens."""
     max_tokens: _builtins.int
@@ -247,6 +255,14 @@ class GenerateRequest(_message.Message):
     """The text that follows the answer, which then fills the middle. Needs `prompt`, and a model with the tokens for it."""
     prompt_logprobs: _builtins.bool
     """Also score the prompt's own tokens. Needs `top_logprobs`. The whole prompt is computed, cached or not."""
+    continue_final_message: _builtins.bool
+    """The last message is an assistant's, and the answer goes on from its end."""
+    truncate_history: _builtins.bool
+    """Drop the oldest whole turns of a conversation that is over the context. `accepted` says how many messages went."""
+    truncate_prompt_tokens: _builtins.int
+    """Keep only this many of a prompt's last tokens; -1 keeps what fits in the context."""
+    prefill_only: _builtins.bool
+    """Read the prompt into the cache, and finish with no token."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """A conversation, rendered by the chat template. Control-token text in it stays plain text."""
@@ -316,10 +332,14 @@ class GenerateRequest(_message.Message):
         adapter: _builtins.str = ...,
         suffix: _builtins.str | None = ...,
         prompt_logprobs: _builtins.bool = ...,
+        continue_final_message: _builtins.bool = ...,
+        truncate_history: _builtins.bool = ...,
+        truncate_prompt_tokens: _builtins.int | None = ...,
+        prefill_only: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_reasoning_budget", b"_reasoning_budget", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "reasoning_budget", b"reasoning_budget", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "resume", b"resume", "seed", b"seed", "suffix", b"suffix", "temperature", b"temperature", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_reasoning_budget", b"_reasoning_budget", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "reasoning_budget", b"reasoning_budget", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "resume", b"resume", "seed", b"seed", "suffix", b"suffix", "temperature", b"temperature", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_reasoning_budget", b"_reasoning_budget", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_overflow", b"json_overflow", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "resume", b"resume", "seed", b"seed", "stop", b"stop", "suffix", b"suffix", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_reasoning_budget", b"_reasoning_budget", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_overflow", b"json_overflow", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "prefill_only", b"prefill_only", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "resume", b"resume", "seed", b"seed", "stop", b"stop", "suffix", b"suffix", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate_history", b"truncate_history", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -351,6 +371,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
+    _WhichOneofReturnType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["truncate_prompt_tokens"]  # noqa: Y015
+    _WhichOneofArgType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
     @_typing.overload
@@ -381,6 +403,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate_prompt_tokens) -> _WhichOneofReturnType__truncate_prompt_tokens | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
@@ -394,6 +418,7 @@ class Message(_message.Message):
     REASONING_CONTENT_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"system", "developer" (the same as "system"), "user", "assistant" or "tool"."""
     content: _builtins.str
@@ -407,6 +432,10 @@ class Message(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """An assistant turn's calls."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """Text and images in their order. They follow `content`."""
+
     def __init__(
         self,
         *,
@@ -416,14 +445,64 @@ class Message(_message.Message):
         reasoning_content: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: _builtins.str = ...,
+        parts: _abc.Iterable[Global___Part] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Message: _TypeAlias = Message  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    @_builtins.property
+    def image(self) -> Global___Image: ...
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        image: Global___Image | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    LOW_DETAIL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """A PNG, JPEG, WebP or GIF file."""
+    low_detail: _builtins.bool
+    """Read it at the lowest resolution, for the fewest tokens."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        low_detail: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "low_detail", b"low_detail"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
@@ -459,12 +538,17 @@ class Tool(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
+    TEXT_INPUT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     parameters: _builtins.str
     """The arguments' JSON Schema, as text. Empty means no arguments."""
     strict: _builtins.bool
     """Refuse the request if a keyword of the schema cannot be enforced."""
+    @_builtins.property
+    def text_input(self) -> Global___TextInput:
+        """When set, the tool takes one text and `parameters` is empty. A call's arguments are {"input": TEXT}."""
+
     def __init__(
         self,
         *,
@@ -472,14 +556,41 @@ class Tool(_message.Message):
         description: _builtins.str = ...,
         parameters: _builtins.str = ...,
         strict: _builtins.bool = ...,
+        text_input: Global___TextInput | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["text_input", b"text_input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict", "text_input", b"text_input"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Tool: _TypeAlias = Tool  # noqa: Y015
+
+@_typing.final
+class TextInput(_message.Message):
+    """Any text, unless a grammar is given."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REGEX_FIELD_NUMBER: _builtins.int
+    LARK_FIELD_NUMBER: _builtins.int
+    regex: _builtins.str
+    lark: _builtins.str
+    def __init__(
+        self,
+        *,
+        regex: _builtins.str = ...,
+        lark: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "lark", b"lark", "regex", b"regex"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "lark", b"lark", "regex", b"regex"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_grammar: _TypeAlias = _typing.Literal["regex", "lark"]  # noqa: Y015
+    _WhichOneofArgType_grammar: _TypeAlias = _typing.Literal["grammar", b"grammar"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_grammar) -> _WhichOneofReturnType_grammar | None: ...
+
+Global___TextInput: _TypeAlias = TextInput  # noqa: Y015
 
 @_typing.final
 class ToolChoice(_message.Message):
@@ -643,10 +754,13 @@ class Resume(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    PROMPT_TIME_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """From `accepted`."""
     model_fingerprint: _builtins.str
     """From `accepted`. A server with other weights refuses with the code "model_changed"."""
+    prompt_time: _builtins.str
+    """From `accepted`."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResumedChoice]:
         """One for each choice, in order."""
@@ -657,10 +771,11 @@ class Resume(_message.Message):
         seed: _builtins.int = ...,
         model_fingerprint: _builtins.str = ...,
         choices: _abc.Iterable[Global___ResumedChoice] | None = ...,
+        prompt_time: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model_fingerprint", b"model_fingerprint", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model_fingerprint", b"model_fingerprint", "prompt_time", b"prompt_time", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -738,12 +853,18 @@ class Accepted(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     UNENFORCED_KEYWORDS_FIELD_NUMBER: _builtins.int
+    PROMPT_TIME_FIELD_NUMBER: _builtins.int
+    DROPPED_MESSAGES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     model: _builtins.str
     model_fingerprint: _builtins.str
     """Identifies the weights."""
     prompt_tokens: _builtins.int
     seed: _builtins.int
+    prompt_time: _builtins.str
+    """The time that the chat template was given, in ISO 8601 with its offset."""
+    dropped_messages: _builtins.int
+    """Messages that `truncate_history` dropped."""
     @_builtins.property
     def unenforced_keywords(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Paths of schema keywords that the output is not held to."""
@@ -757,10 +878,12 @@ class Accepted(_message.Message):
         prompt_tokens: _builtins.int = ...,
         seed: _builtins.int = ...,
         unenforced_keywords: _abc.Iterable[_builtins.str] | None = ...,
+        prompt_time: _builtins.str = ...,
+        dropped_messages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_fingerprint", b"model_fingerprint", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "seed", b"seed", "unenforced_keywords", b"unenforced_keywords"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped_messages", b"dropped_messages", "model", b"model", "model_fingerprint", b"model_fingerprint", "prompt_time", b"prompt_time", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "seed", b"seed", "unenforced_keywords", b"unenforced_keywords"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -774,19 +897,26 @@ class Progress(_message.Message):
 
     QUEUE_POSITION_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_READ_FIELD_NUMBER: _builtins.int
+    IMAGE_TILES_ENCODED_FIELD_NUMBER: _builtins.int
+    IMAGE_TILES_FIELD_NUMBER: _builtins.int
     queue_position: _builtins.int
     """Place in the queue, from 1; 0 once the request has a slot."""
     prompt_tokens_read: _builtins.int
     """Prompt tokens read so far, cached ones included."""
+    image_tiles_encoded: _builtins.int
+    """Tiles of the request's images that are encoded so far, cached ones included, and how many there are."""
+    image_tiles: _builtins.int
     def __init__(
         self,
         *,
         queue_position: _builtins.int = ...,
         prompt_tokens_read: _builtins.int = ...,
+        image_tiles_encoded: _builtins.int = ...,
+        image_tiles: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens_read", b"prompt_tokens_read", "queue_position", b"queue_position"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_tiles", b"image_tiles", "image_tiles_encoded", b"image_tiles_encoded", "prompt_tokens_read", b"prompt_tokens_read", "queue_position", b"queue_position"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1039,12 +1169,18 @@ class EmbedRequest(_message.Message):
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    MAX_INPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     dimensions: _builtins.int
     """Keep only this many leading components, and scale the vector to length 1 again."""
     truncate: _builtins.bool
     """Cut an input that is over the context, instead of refusing the request."""
     user: _builtins.str
     """The end user, as in GenerateRequest."""
+    max_input_tokens: _builtins.int
+    """Cut each input to this many tokens."""
+    priority: Global___Priority.ValueType
+    """PRIORITY_IDLE yields to every other request. The other values are alike."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbedInput]:
         """1 to 2,048 of them."""
@@ -1056,14 +1192,21 @@ class EmbedRequest(_message.Message):
         dimensions: _builtins.int | None = ...,
         truncate: _builtins.bool = ...,
         user: _builtins.str = ...,
+        max_input_tokens: _builtins.int | None = ...,
+        priority: Global___Priority.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_max_input_tokens", b"_max_input_tokens", "dimensions", b"dimensions", "max_input_tokens", b"max_input_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions", "inputs", b"inputs", "truncate", b"truncate", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_max_input_tokens", b"_max_input_tokens", "dimensions", b"dimensions", "inputs", b"inputs", "max_input_tokens", b"max_input_tokens", "priority", b"priority", "truncate", b"truncate", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
     _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
+    _WhichOneofReturnType__max_input_tokens: _TypeAlias = _typing.Literal["max_input_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_input_tokens: _TypeAlias = _typing.Literal["_max_input_tokens", b"_max_input_tokens"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__dimensions) -> _WhichOneofReturnType__dimensions | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_input_tokens) -> _WhichOneofReturnType__max_input_tokens | None: ...
 
 Global___EmbedRequest: _TypeAlias = EmbedRequest  # noqa: Y015
 
@@ -1152,11 +1295,14 @@ class RerankRequest(_message.Message):
     DOCUMENTS_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    MAX_DOCUMENT_TOKENS_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     truncate: _builtins.bool
     """Cut a document that does not fit in the context beside the query, instead of refusing the request."""
     user: _builtins.str
     """The end user, as in GenerateRequest."""
+    max_document_tokens: _builtins.int
+    """Cut each document to this many tokens."""
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """1 to 2,048 of them."""
@@ -1168,12 +1314,15 @@ class RerankRequest(_message.Message):
         documents: _abc.Iterable[_builtins.str] | None = ...,
         truncate: _builtins.bool = ...,
         user: _builtins.str = ...,
+        max_document_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens", "max_document_tokens", b"max_document_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "query", b"query", "truncate", b"truncate", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens", "documents", b"documents", "max_document_tokens", b"max_document_tokens", "query", b"query", "truncate", b"truncate", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_document_tokens: _TypeAlias = _typing.Literal["max_document_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_document_tokens: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_document_tokens) -> _WhichOneofReturnType__max_document_tokens | None: ...
 
 Global___RerankRequest: _TypeAlias = RerankRequest  # noqa: Y015
 
@@ -1291,11 +1440,20 @@ class TokenizeRequest(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    WITH_PIECES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     add_special: _builtins.bool
     """Begin `text` as a prompt begins: with BOS, if the model uses one."""
     parse_special: _builtins.bool
     """Read control-token text in `text` as control tokens."""
+    add_generation_prompt: _builtins.bool
+    """Whether `messages` end with the opening of an assistant's turn. Default true."""
+    continue_final_message: _builtins.bool
+    """As in GenerateRequest."""
+    with_pieces: _builtins.bool
+    """Also give each token's bytes."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """A conversation, which gives the very tokens that Generate would read."""
@@ -1313,12 +1471,17 @@ class TokenizeRequest(_message.Message):
         messages: _abc.Iterable[Global___Message] | None = ...,
         tools: _abc.Iterable[Global___Tool] | None = ...,
         chat_template_kwargs: _struct_pb2.Struct | None = ...,
+        add_generation_prompt: _builtins.bool | None = ...,
+        continue_final_message: _builtins.bool = ...,
+        with_pieces: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_template_kwargs", b"chat_template_kwargs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special", b"add_special", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "parse_special", b"parse_special", "text", b"text", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt", "add_special", b"add_special", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "parse_special", b"parse_special", "text", b"text", "tools", b"tools", "with_pieces", b"with_pieces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
+    _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_generation_prompt) -> _WhichOneofReturnType__add_generation_prompt | None: ...
 
 Global___TokenizeRequest: _TypeAlias = TokenizeRequest  # noqa: Y015
 
@@ -1327,16 +1490,22 @@ class TokenizeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """One for each of `token_ids`, if asked for."""
+
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        pieces: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pieces", b"pieces", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1516,6 +1685,14 @@ class ModelInfo(_message.Message):
     ALIASES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     EMBEDDING_SIZE_FIELD_NUMBER: _builtins.int
+    SEES_IMAGES_FIELD_NUMBER: _builtins.int
+    REASONS_FIELD_NUMBER: _builtins.int
+    INFILLS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    NUM_BYTES_FIELD_NUMBER: _builtins.int
+    BOS_TOKEN_FIELD_NUMBER: _builtins.int
+    EOS_TOKEN_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     architecture: _builtins.str
@@ -1526,6 +1703,20 @@ class ModelInfo(_message.Message):
     task: Global___Task.ValueType
     embedding_size: _builtins.int
     """The length of an embedding."""
+    sees_images: _builtins.bool
+    """Whether it reads images."""
+    reasons: _builtins.bool
+    """Whether its template has a block for reasoning."""
+    infills: _builtins.bool
+    """Whether it takes `suffix`."""
+    quantization: _builtins.str
+    """The weights' format, such as "Q4_K_M", and their size."""
+    num_bytes: _builtins.int
+    bos_token: _builtins.str
+    """The text of these tokens, where the model has them."""
+    eos_token: _builtins.str
+    kernels: _builtins.str
+    """Which kernels run and why, in one line."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that select this model."""
@@ -1547,10 +1738,18 @@ class ModelInfo(_message.Message):
         aliases: _abc.Iterable[_builtins.str] | None = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         embedding_size: _builtins.int = ...,
+        sees_images: _builtins.bool = ...,
+        reasons: _builtins.bool = ...,
+        infills: _builtins.bool = ...,
+        quantization: _builtins.str = ...,
+        num_bytes: _builtins.int = ...,
+        bos_token: _builtins.str = ...,
+        eos_token: _builtins.str = ...,
+        kernels: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "architecture", b"architecture", "embedding_size", b"embedding_size", "fingerprint", b"fingerprint", "name", b"name", "num_parameters", b"num_parameters", "task", b"task", "tool_format", b"tool_format", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "architecture", b"architecture", "bos_token", b"bos_token", "embedding_size", b"embedding_size", "eos_token", b"eos_token", "fingerprint", b"fingerprint", "infills", b"infills", "kernels", b"kernels", "name", b"name", "num_bytes", b"num_bytes", "num_parameters", b"num_parameters", "quantization", b"quantization", "reasons", b"reasons", "sees_images", b"sees_images", "task", b"task", "tool_format", b"tool_format", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1566,6 +1765,8 @@ class Limits(_message.Message):
     MAX_GAP_MS_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     DETERMINISTIC_FIELD_NUMBER: _builtins.int
+    KV_POOL_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_POOL_USED_TOKENS_FIELD_NUMBER: _builtins.int
     max_context: _builtins.int
     """Prompt and output tokens for one request."""
     parallel: _builtins.int
@@ -1575,6 +1776,9 @@ class Limits(_message.Message):
     threads: _builtins.int
     """Compute threads in use at present."""
     deterministic: _builtins.bool
+    kv_pool_tokens: _builtins.int
+    """Tokens that all running requests share, and how many are in use. 0 if each slot has a region of its own."""
+    kv_pool_used_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -1584,10 +1788,12 @@ class Limits(_message.Message):
         max_gap_ms: _builtins.float = ...,
         threads: _builtins.int = ...,
         deterministic: _builtins.bool = ...,
+        kv_pool_tokens: _builtins.int = ...,
+        kv_pool_used_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deterministic", b"deterministic", "max_context", b"max_context", "max_gap_ms", b"max_gap_ms", "max_queue", b"max_queue", "parallel", b"parallel", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deterministic", b"deterministic", "kv_pool_tokens", b"kv_pool_tokens", "kv_pool_used_tokens", b"kv_pool_used_tokens", "max_context", b"max_context", "max_gap_ms", b"max_gap_ms", "max_queue", b"max_queue", "parallel", b"parallel", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1611,6 +1817,8 @@ class Slot(_message.Message):
         """Generating."""
         PHASE_PAUSED: Slot._Phase.ValueType  # 4
         """Waiting for a slow reader."""
+        PHASE_ENCODING: Slot._Phase.ValueType  # 5
+        """Encoding an image."""
 
     class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
     PHASE_UNSPECIFIED: Slot.Phase.ValueType  # 0
@@ -1621,6 +1829,8 @@ class Slot(_message.Message):
     """Generating."""
     PHASE_PAUSED: Slot.Phase.ValueType  # 4
     """Waiting for a slow reader."""
+    PHASE_ENCODING: Slot.Phase.ValueType  # 5
+    """Encoding an image."""
 
     INDEX_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
