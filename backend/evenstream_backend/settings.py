@@ -1,9 +1,11 @@
 """The backend's settings. Importing this module needs none of the backend's libraries."""
 
+import json
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, FilePath
+from pydantic import BeforeValidator, Field, FilePath, JsonValue
+from pydantic_settings import NoDecode
 
 from evenstream._shared.settings import Repeatable, SharedSettings
 
@@ -12,6 +14,12 @@ MAX_PARALLEL = 256  # llama.cpp's LLAMA_MAX_SEQ.
 
 CacheType = Literal["f16", "bf16", "q8_0", "q4_0"]
 Pooling = Literal["mean", "cls", "last", "rank"]
+JsonObject = Annotated[
+    dict[str, JsonValue] | None,
+    NoDecode,
+    BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value),
+]
+"""JSON text in a flag or a variable, and a table in a config file."""
 
 
 class BackendSettings(SharedSettings):
@@ -20,6 +28,12 @@ class BackendSettings(SharedSettings):
     alias: Repeatable = Field([], description="Another name that selects the model. Repeatable.")
     lora: Repeatable = Field([], description="A GGUF LoRA adapter, as NAME=PATH or PATH, served as NAME. Repeatable.")
     pooling: Pooling | None = Field(None, description="For an embedding or reranking GGUF whose header does not say.")
+    mmproj: FilePath | None = Field(
+        None, description="A GGUF projector, with which the model reads images. Default: the one beside the model."
+    )
+    image_max_tokens: int | None = Field(
+        None, ge=1, le=65536, description="Scales each image down to about this many tokens. Default: the model's."
+    )
     metrics_port: int | None = Field(None, ge=1, le=65535, description="A port for this backend's own /metrics.")
     grpc_port: int = Field(50051, ge=1, le=65535, description="The gRPC port.")
     grpc_client_ca: FilePath | None = Field(
@@ -27,22 +41,35 @@ class BackendSettings(SharedSettings):
     )
 
     parallel: int | None = Field(
-        None, ge=1, le=MAX_PARALLEL, description="Requests that run at once. Default: 8, fewer if memory is short."
+        None,
+        ge=1,
+        le=MAX_PARALLEL,
+        description="Requests that run at once. Default: 32 in one KV pool, else 8; fewer if memory is short.",
     )
     max_context: int | None = Field(
         None, ge=16, description="Tokens for one request. Default: what model and memory allow, at most 32,768."
     )
+    kv_pool_tokens: int | None = Field(
+        None, ge=16, description="Tokens that all running requests share. Default: what memory allows."
+    )
+    kernels: Literal["auto", "stock"] = Field(
+        "auto", description="auto: Evenstream's CPU kernels where they apply. stock: only llama.cpp's own."
+    )
     threads: int | None = Field(
         None, ge=1, le=512, description="Compute threads. Default: from the CPU quota and measured step times."
     )
-    gpu_layers: int | None = Field(None, ge=0, description="Layers to put on the GPU. Default: all, in a GPU build.")
+    gpu_layers: int | None = Field(None, ge=0, description="Layers to put on the GPU. Default: as many as fit.")
     flash_attention: Literal["auto", "on", "off"] = Field(
-        "auto", description="The attention kernel. auto: flash on a GPU, plain on a CPU."
+        "auto", description="auto: on where Evenstream's kernel or the GPU supports it. off rules out the KV pool."
     )
     kv_cache_type: CacheType = Field("f16", description="Precision of the KV cache. q8_0 halves its memory.")
     cache_ram_mb: int | None = Field(
         None, ge=0, description="RAM for prompts that no slot holds. Default: a quarter of what is free, up to 2,048."
     )
+    prompt_cache_dir: Path | None = Field(
+        None, description="A folder that keeps cached prompts over a restart. They hold users' text. Default: off."
+    )
+    prompt_cache_disk_mb: int = Field(4096, ge=1, description="Most that --prompt-cache-dir may hold for one model.")
 
     max_gap_ms: float | None = Field(
         None,
@@ -64,8 +91,26 @@ class BackendSettings(SharedSettings):
     )
 
     chat_template: FilePath | None = Field(None, description="A Jinja file to use in place of the model's template.")
+    chat_template_kwargs: JsonObject = Field(
+        None, description="A JSON object of variables for the template. A request's own come first."
+    )
     format_max_tokens: int = Field(
         2048, ge=1, description="Token cap under a response_format when the request has no max_tokens."
+    )
+    max_output_tokens: int | None = Field(
+        None, ge=1, description="For a request with no max_tokens. Default: until the context is full."
+    )
+    temperature: float | None = Field(
+        None, ge=0, le=2, description="For a request that gives none. Default: the model's, else 1."
+    )
+    top_p: float | None = Field(
+        None, gt=0, le=1, description="For a request that gives none. Default: the model's, else 1."
+    )
+    top_k: int | None = Field(
+        None, ge=0, description="For a request that gives none; 0 is no limit. Default: the model's, else 0."
+    )
+    min_p: float | None = Field(
+        None, ge=0, le=1, description="For a request that gives none. Default: the model's, else 0."
     )
 
 
