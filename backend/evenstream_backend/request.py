@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import Enum, IntEnum, StrEnum, auto
 from typing import Any, Literal
 
@@ -18,6 +19,13 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Image:
+    data: bytes = field(repr=False)
+    """The file as it was sent, not yet decoded."""
+    low_detail: bool = False
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
     content: str = ""
@@ -25,6 +33,16 @@ class Message:
     reasoning_content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
+    parts: tuple[str | Image, ...] = ()
+    """They follow `content`."""
+
+
+@dataclass(frozen=True)
+class TextInput:
+    """Any text, unless one of the grammars is given."""
+
+    regex: str | None = None
+    lark: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +52,8 @@ class Tool:
     parameters: str = ""
     """A JSON Schema as text, not yet parsed. Empty means no arguments."""
     strict: bool = False
+    text_input: TextInput | None = None
+    """In place of `parameters`. A call's arguments are then {"input": TEXT}."""
 
 
 class ToolMode(Enum):
@@ -53,6 +73,13 @@ class Chat:
     reasoning_effort: ReasoningEffort | None = None
     reasoning_budget: int | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    """The answer goes on from the end of the last message, an assistant's."""
+    truncate_history: bool = False
+    """Over the context, the oldest whole turns are dropped."""
+    time: datetime | None = None
+    """The time that the template is told; None means now. A resumed stream gives its first one again."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +127,7 @@ class SamplingParams:
 
 
 class Priority(IntEnum):
+    IDLE = -2
     LOW = -1
     NORMAL = 0
     HIGH = 1
@@ -113,6 +141,18 @@ class Request:
     num_choices: int = 1
     stops: tuple[str, ...] = ()
     response_format: ResponseFormat | None = None
+    truncate_prompt_tokens: int | None = None
+    """Keep only this many of the prompt's last tokens; -1 keeps what fits."""
+    prefill_only: bool = False
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """A model's values for what a request leaves unset."""
+
+    sampling: SamplingParams = SamplingParams()
+    max_tokens: int | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 # Released names.
