@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,3 +38,18 @@ class Constraint(Protocol):
     @property
     def verdict(self) -> Verdict | None:
         """Why the output should end here, if it should."""
+
+
+@runtime_checkable
+class CostlyConstraint(Constraint, Protocol):
+    """One whose masks may take long. Its sequence sits out each step for which it is not prepared."""
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether `forced_tokens` and `restrict` are quick now. The engine calls neither until it is."""
+
+    def prepare(self) -> None:
+        """Does some of the work for the next token, on a worker thread, while nothing else is called.
+
+        It is called until `is_prepared`, unless the request ends, so one call should take under 0.2 s.
+        """

@@ -29,6 +29,8 @@ class EngineConfig:
     thread_counts: Sequence[int] = (1,)
     deterministic: bool = False
     """Prompts are read in batches and output a token at a time, always, since the two round differently."""
+    is_invariant: bool = False
+    """The kernels give the same bits in any batch, so `deterministic` need restrict nothing."""
 
 
 class Engine:

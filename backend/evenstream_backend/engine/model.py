@@ -1,13 +1,25 @@
 """What the engine needs of a model: numbered slots that each hold the state of one run of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evenstream_backend.engine.constraint import Logits
+from evenstream_backend.tokens import Media
+
+Embeddings = NDArray[np.float32]
+
+
+class MediaRows(NamedTuple):
+    """Some consecutive rows of an encoded tile."""
+
+    media: Media
+    first: int
+    """The index of the first of `rows` within the tile."""
+    rows: Embeddings
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +29,8 @@ class Feed:
     slot: int
     tokens: Sequence[int]
     logits_for: range = range(0)
+    media: MediaRows | None = None
+    """Read in place of `tokens`, which are its stand-ins. Such a feed has its decode to itself."""
 
 
 @dataclass(frozen=True)
@@ -47,20 +61,30 @@ class Model(Protocol):
     """Whether a slot can be cut to any length. A sliding window or a recurrent state cannot."""
     undoes_decodes: bool
     """Whether the tokens of the latest decode, at least, can be cut off again. A recurrent state's cannot."""
+    pool_tokens: int | None
+    """The cells of one KV pool that all slots draw on, a cell a token. None if each slot has a region of its own."""
+    num_spare_slots: int
+    """Further slots of a pool, numbered from `num_slots`. They never decode, and keep prefixes without a copy."""
 
     def decode(self, feeds: Sequence[Feed]) -> Logits:
         """One row for each `logits_for`, in order, writable and valid until the next call.
 
-        It takes one pass over the weights if the slots are consecutive and the feeds equally long.
+        In a pool it is one pass over the weights. Regions need consecutive slots and equally long feeds for that.
         """
 
     def length(self, slot: int) -> int: ...
 
     def rewind_floor(self, slot: int) -> int:
-        """The least length, other than 0, that the slot can be cut to."""
+        """The least length, other than 0, that the slot can be cut to. In a pool, any decode may raise it."""
 
     def truncate(self, slot: int, length: int) -> None:
         """Empties the slot if it cannot be cut there."""
+
+    def share(self, source: int, target: int, length: int) -> None:
+        """In a pool, makes the empty `target` hold the cells of the first `length` tokens of `source`, with no copy.
+
+        If `length` is below the source's rewind floor, `restore_checkpoint` follows before any other use.
+        """
 
     def state_size(self, slot: int) -> int: ...
 
@@ -69,9 +93,25 @@ class Model(Protocol):
     def restore(self, slot: int, state: State) -> None:
         """Leaves the slot empty if it fails."""
 
+    def save_checkpoint(self, slot: int) -> State:
+        """Only the part that cannot be cut back: the sliding window, or the recurrent state."""
+
+    def restore_checkpoint(self, slot: int, state: State, length: int) -> None:
+        """Cuts a slot back to the `length` at which `state` was saved from the same tokens, or else empties it."""
+
     def use_adapter(self, name: str) -> None:
         """Applies to every slot of the decodes that follow. Empty means the base model."""
 
     def set_aborting(self, aborting: bool) -> None: ...
 
     def set_threads(self, num_threads: int) -> None: ...
+
+
+class Encoder(Protocol):
+    """It runs on a thread of its own, and computes only while the model does not."""
+
+    def encode(self, media: Media, proceed: Callable[[], bool]) -> Embeddings | None:
+        """Returns a row for each token, in an array of its own.
+
+        It calls `proceed` after each graph node, which may block. Once that is false it stops, and returns None.
+        """

@@ -10,7 +10,7 @@ from evenstream_backend.engine.constraint import Constraint, Logits, Verdict
 from evenstream_backend.engine.ngrams import NgramProposer
 from evenstream_backend.engine.sampling import Logprobs, Sampler, log_softmax, logprobs_of
 from evenstream_backend.request import Priority, SamplingParams
-from evenstream_backend.tokens import Tokens, pack
+from evenstream_backend.tokens import MediaSpan, Tokens, pack
 
 
 class FinishReason(Enum):
@@ -25,6 +25,7 @@ class Phase(Enum):
     PREFILL = auto()
     DECODE = auto()
     PAUSED = auto()
+    ENCODE = auto()
     READING, WRITING = PREFILL, DECODE  # Released names.
 
 
@@ -79,10 +80,21 @@ class SequenceGroup:
     num_cached: int | None = None
     """Prompt tokens that its first sequence found ready."""
 
+    spans: tuple[MediaSpan, ...] = ()
+    """The media in `prompt`."""
+    prefill_only: bool = False
+    cache_group: str = ""
+    """Tenants of one group share what is cached."""
+    max_running: int | None = None
+    """Most slots that its tenant may hold."""
+    num_encoded: int = 0
+    """How many of `spans` are encoded, or were found ready."""
+
     @property
     def cache_key(self) -> tuple[str, ...]:
         """State is shared only between jobs with equal keys."""
-        return self.caller.tenant, self.cache_salt, self.adapter
+        owner = f"group {self.cache_group}" if self.cache_group else f"tenant {self.caller.tenant}"
+        return owner, self.cache_salt, self.adapter
 
     def add_choice(self, index: int, listener: Listener, constraint: Constraint | None = None) -> "Sequence":
         self.sequences.append(Sequence(self, index, listener, constraint))
