@@ -6,7 +6,6 @@ import gc
 import logging
 import os
 import signal
-import socket
 import sys
 
 import grpc
@@ -15,6 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from evenstream._shared.access import ApiKeys
+from evenstream._shared.ports import check_port
 from evenstream._shared.telemetry import collector_endpoint
 from evenstream.errors import DRAINING, StartupError, Unavailable
 from evenstream.limits import MAX_MESSAGE_BYTES
@@ -149,17 +149,9 @@ def _credentials(settings: BackendSettings) -> grpc.ServerCredentials | None:
 def _check_early(settings: BackendSettings) -> None:
     """Fails before a long load, and in plainer words than gRPC's."""
     collector_endpoint(settings)
-    _check_port(settings.host, settings.grpc_port, "--grpc-port")
+    check_port(settings.host, settings.grpc_port, "--grpc-port")
     if settings.metrics_port:
-        _check_port(settings.host, settings.metrics_port, "--metrics-port")
-
-
-def _check_port(host: str, port: int, flag: str) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise StartupError(f"Cannot listen on {host} port {port}: {reason}. Choose another {flag} or --host.") from None
+        check_port(settings.host, settings.metrics_port, "--metrics-port")
 
 
 def _listen(server: grpc.aio.Server, settings: BackendSettings, credentials: grpc.ServerCredentials | None) -> str:

@@ -210,6 +210,7 @@ class GenerateRequest(_message.Message):
     TRUNCATE_HISTORY_FIELD_NUMBER: _builtins.int
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     PREFILL_ONLY_FIELD_NUMBER: _builtins.int
+    SUSPECT_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Raw text to continue. No template applies, and control-token text becomes control tokens."""
     max_tokens: _builtins.int
@@ -263,6 +264,10 @@ class GenerateRequest(_message.Message):
     """Keep only this many of a prompt's last tokens; -1 keeps what fits in the context."""
     prefill_only: _builtins.bool
     """Read the prompt into the cache, and finish with no token."""
+    suspect: _builtins.bool
+    """Backends have died more than once with this request in hand. Suspects start one at a time, so that the next
+    death names its cause. While another has the turn, the call fails with UNAVAILABLE and the code "quarantined".
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """A conversation, rendered by the chat template. Control-token text in it stays plain text."""
@@ -336,10 +341,11 @@ class GenerateRequest(_message.Message):
         truncate_history: _builtins.bool = ...,
         truncate_prompt_tokens: _builtins.int | None = ...,
         prefill_only: _builtins.bool = ...,
+        suspect: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_reasoning_budget", b"_reasoning_budget", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "reasoning_budget", b"reasoning_budget", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "resume", b"resume", "seed", b"seed", "suffix", b"suffix", "temperature", b"temperature", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_reasoning_budget", b"_reasoning_budget", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_overflow", b"json_overflow", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "prefill_only", b"prefill_only", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "resume", b"resume", "seed", b"seed", "stop", b"stop", "suffix", b"suffix", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate_history", b"truncate_history", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_reasoning_budget", b"_reasoning_budget", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_overflow", b"json_overflow", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "prefill_only", b"prefill_only", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "resume", b"resume", "seed", b"seed", "stop", b"stop", "suffix", b"suffix", "suspect", b"suspect", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate_history", b"truncate_history", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -1171,6 +1177,7 @@ class EmbedRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     MAX_INPUT_TOKENS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    SUSPECT_FIELD_NUMBER: _builtins.int
     dimensions: _builtins.int
     """Keep only this many leading components, and scale the vector to length 1 again."""
     truncate: _builtins.bool
@@ -1181,6 +1188,8 @@ class EmbedRequest(_message.Message):
     """Cut each input to this many tokens."""
     priority: Global___Priority.ValueType
     """PRIORITY_IDLE yields to every other request. The other values are alike."""
+    suspect: _builtins.bool
+    """As in GenerateRequest."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbedInput]:
         """1 to 2,048 of them."""
@@ -1194,10 +1203,11 @@ class EmbedRequest(_message.Message):
         user: _builtins.str = ...,
         max_input_tokens: _builtins.int | None = ...,
         priority: Global___Priority.ValueType = ...,
+        suspect: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_max_input_tokens", b"_max_input_tokens", "dimensions", b"dimensions", "max_input_tokens", b"max_input_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_max_input_tokens", b"_max_input_tokens", "dimensions", b"dimensions", "inputs", b"inputs", "max_input_tokens", b"max_input_tokens", "priority", b"priority", "truncate", b"truncate", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_max_input_tokens", b"_max_input_tokens", "dimensions", b"dimensions", "inputs", b"inputs", "max_input_tokens", b"max_input_tokens", "priority", b"priority", "suspect", b"suspect", "truncate", b"truncate", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
     _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
@@ -1296,6 +1306,7 @@ class RerankRequest(_message.Message):
     TRUNCATE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     MAX_DOCUMENT_TOKENS_FIELD_NUMBER: _builtins.int
+    SUSPECT_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     truncate: _builtins.bool
     """Cut a document that does not fit in the context beside the query, instead of refusing the request."""
@@ -1303,6 +1314,8 @@ class RerankRequest(_message.Message):
     """The end user, as in GenerateRequest."""
     max_document_tokens: _builtins.int
     """Cut each document to this many tokens."""
+    suspect: _builtins.bool
+    """As in GenerateRequest."""
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """1 to 2,048 of them."""
@@ -1315,10 +1328,11 @@ class RerankRequest(_message.Message):
         truncate: _builtins.bool = ...,
         user: _builtins.str = ...,
         max_document_tokens: _builtins.int | None = ...,
+        suspect: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens", "max_document_tokens", b"max_document_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens", "documents", b"documents", "max_document_tokens", b"max_document_tokens", "query", b"query", "truncate", b"truncate", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens", "documents", b"documents", "max_document_tokens", b"max_document_tokens", "query", b"query", "suspect", b"suspect", "truncate", b"truncate", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_document_tokens: _TypeAlias = _typing.Literal["max_document_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_document_tokens: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens"]  # noqa: Y015
@@ -1394,15 +1408,19 @@ class CancelRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    OWN_ONLY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
+    own_only: _builtins.bool
+    """Act as an ordinary key, even if this one is an admin's or the backend checks no keys."""
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
+        own_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["own_only", b"own_only", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1555,12 +1573,17 @@ Global___DetokenizeResponse: _TypeAlias = DetokenizeResponse  # noqa: Y015
 class GetStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    OWN_ONLY_FIELD_NUMBER: _builtins.int
+    own_only: _builtins.bool
+    """As in CancelRequest."""
     def __init__(
         self,
+        *,
+        own_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["own_only", b"own_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1582,7 +1605,7 @@ class GetStatusResponse(_message.Message):
     WAITING_REQUEST_IDS_FIELD_NUMBER: _builtins.int
     NUM_CALLS_FIELD_NUMBER: _builtins.int
     num_waiting: _builtins.int
-    """Choices that wait for a slot, parked ones included."""
+    """Choices that wait for a slot, preempted ones included."""
     draining: _builtins.bool
     """The server takes no new work and will stop."""
     worst_gap_ms: _builtins.float

@@ -120,6 +120,7 @@ class InferenceServiceServicer:
 
     def GetStatus(self, request, context):
         """Describes the model, its limits and the work in hand. It holds no prompt text and no key.
+        Only an admin's key sees the ids and token counts of other keys' requests.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -134,7 +135,7 @@ class InferenceServiceServicer:
 
     def Cancel(self, request, context):
         """Ends another call by its request id. That call fails with ABORTED and the code "cancelled".
-        A caller can cancel the requests of its own API key; the server's first key can cancel any.
+        A caller can cancel the requests of its own API key; an admin's key can cancel any.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

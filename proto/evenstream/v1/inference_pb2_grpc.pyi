@@ -58,12 +58,14 @@ class InferenceServiceStub:
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     """Turns token ids into text."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]
-    """Describes the model, its limits and the work in hand. It holds no prompt text and no key."""
+    """Describes the model, its limits and the work in hand. It holds no prompt text and no key.
+    Only an admin's key sees the ids and token counts of other keys' requests.
+    """
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetMetricsRequest, _inference_pb2.GetMetricsResponse]
     """This backend's metrics, for a gateway to serve beside its own."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_inference_pb2.CancelRequest, _inference_pb2.CancelResponse]
     """Ends another call by its request id. That call fails with ABORTED and the code "cancelled".
-    A caller can cancel the requests of its own API key; the server's first key can cancel any.
+    A caller can cancel the requests of its own API key; an admin's key can cancel any.
     """
 
 @_typing.type_check_only
@@ -85,12 +87,14 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     """Turns token ids into text."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]  # type: ignore[assignment]
-    """Describes the model, its limits and the work in hand. It holds no prompt text and no key."""
+    """Describes the model, its limits and the work in hand. It holds no prompt text and no key.
+    Only an admin's key sees the ids and token counts of other keys' requests.
+    """
     GetMetrics: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetMetricsRequest, _inference_pb2.GetMetricsResponse]  # type: ignore[assignment]
     """This backend's metrics, for a gateway to serve beside its own."""
     Cancel: _aio.UnaryUnaryMultiCallable[_inference_pb2.CancelRequest, _inference_pb2.CancelResponse]  # type: ignore[assignment]
     """Ends another call by its request id. That call fails with ABORTED and the code "cancelled".
-    A caller can cancel the requests of its own API key; the server's first key can cancel any.
+    A caller can cancel the requests of its own API key; an admin's key can cancel any.
     """
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -145,7 +149,9 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GetStatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetStatusResponse, _abc.Awaitable[_inference_pb2.GetStatusResponse]]:
-        """Describes the model, its limits and the work in hand. It holds no prompt text and no key."""
+        """Describes the model, its limits and the work in hand. It holds no prompt text and no key.
+        Only an admin's key sees the ids and token counts of other keys' requests.
+        """
 
     @_abc_1.abstractmethod
     def GetMetrics(
@@ -162,7 +168,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.CancelResponse, _abc.Awaitable[_inference_pb2.CancelResponse]]:
         """Ends another call by its request id. That call fails with ABORTED and the code "cancelled".
-        A caller can cancel the requests of its own API key; the server's first key can cancel any.
+        A caller can cancel the requests of its own API key; an admin's key can cancel any.
         """
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
