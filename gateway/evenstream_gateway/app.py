@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
@@ -12,22 +13,14 @@ from starlette.types import ASGIApp
 
 from evenstream.errors import BadRequest, EvenstreamError, NotFound
 from evenstream.metadata import REQUEST_ID
-from evenstream_gateway.admin import metrics as metrics_routes
-from evenstream_gateway.admin import page as page_routes
-from evenstream_gateway.admin import status
-from evenstream_gateway.dialects import tokenize
-from evenstream_gateway.dialects.anthropic import errors as anthropic_errors
-from evenstream_gateway.dialects.anthropic import routes as anthropic_routes
-from evenstream_gateway.dialects.openai import routes as openai_routes
-from evenstream_gateway.dialects.responses import routes as responses_routes
+from evenstream_gateway.admin import page
 from evenstream_gateway.dialects.responses.store import ResponseStore
-from evenstream_gateway.dialects.vectors import routes as vector_routes
 from evenstream_gateway.http import access
 from evenstream_gateway.http.errors import ErrorResponse, unexpected
 from evenstream_gateway.http.exchange import ErrorBody, Exchange, Gateway
 from evenstream_gateway.http.middleware import Entrance, Guard, Paths
 from evenstream_gateway.http.openapi import DocumentedApp
-from evenstream_gateway.pipeline.generate import UNENFORCED_HEADER
+from evenstream_gateway.pipeline import notices
 from evenstream_gateway.settings import GatewaySettings
 from evenstream_gateway.translate import errors as openai_errors
 
@@ -41,22 +34,28 @@ class Dialect:
 
 DEFAULT_ERROR_BODY = openai_errors.error_body
 
-DIALECTS = (
-    Dialect(openai_routes.router, openai_errors.error_body),
-    Dialect(responses_routes.router, openai_errors.error_body),
-    Dialect(anthropic_routes.router, anthropic_errors.error_body),
-    Dialect(vector_routes.router, openai_errors.error_body),
-    Dialect(page_routes.router, DEFAULT_ERROR_BODY),
-    Dialect(metrics_routes.router, DEFAULT_ERROR_BODY),
-    Dialect(tokenize.router, DEFAULT_ERROR_BODY),
-    Dialect(status.router, DEFAULT_ERROR_BODY),
+_ROUTE_MODULES = (
+    "dialects.openai.routes",
+    "dialects.responses.routes",
+    "dialects.anthropic.routes",
+    "dialects.vectors.routes",
+    "dialects.tokenize",
+    "admin.page",
+    "admin.metrics",
+    "admin.status",
+)
+"""Each has a `router`, and an `error_body` if its errors are not in OpenAI's form."""
+
+DIALECTS = tuple(
+    Dialect(module.router, getattr(module, "error_body", DEFAULT_ERROR_BODY))
+    for module in (import_module(f"evenstream_gateway.{name}") for name in _ROUTE_MODULES)
 )
 _DOCS_PATH, _OPENAPI_PATH = "/docs", "/openapi.json"
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
     """From the inside out. CORS lies outside the key check, because a browser's preflight carries no key."""
-    check_key = partial(access.check_key, open_paths=page_routes.FILES)
+    check_key = partial(access.check_key, open_paths=page.FILES)
     app: ASGIApp = Guard(_routes(gateway.settings), [access.check_connection_count, check_key])
     if origins := gateway.settings.cors_origin:
         app = CORSMiddleware(
@@ -65,7 +64,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
             allow_methods=["*"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=[REQUEST_ID, UNENFORCED_HEADER, "retry-after"],
+            expose_headers=[REQUEST_ID, *notices.HEADERS, "retry-after"],
         )
     app = Guard(app, [access.check_host, access.check_origin])
 

@@ -5,23 +5,27 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Protocol
-from urllib.parse import quote
 
 from evenstream.errors import EvenstreamError
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.http.exchange import Exchange
 from evenstream_gateway.http.relay import EventStream, Relay
+from evenstream_gateway.pipeline import notices
+from evenstream_gateway.pipeline.caller import NO_SINK, Caller, Sink
 from evenstream_gateway.pipeline.fields import FieldNames
 
 Events = AsyncGenerator[pb.GenerateResponse, None]
-UNENFORCED_HEADER = "x-evenstream-unenforced"
-_MAX_UNENFORCED_CHARS = 1500  # nginx fails a reply whose headers pass 4 KB in all.
+
+_SESSION_HEADERS = ("x-session-affinity", "x-claude-code-session-id", "session-id", "session_id", "x-session-id")
+"""Where agents name their conversation."""
 
 
 @dataclass(frozen=True)
 class Call:
     request: pb.GenerateRequest
     field_names: FieldNames
+    ignored: Sequence[str] = ()
+    """The caller's fields that have no effect."""
 
 
 async def accepted_by(events: Events, call: Call) -> pb.Accepted:
@@ -84,23 +88,28 @@ class Generation:
     stream: EventStream | None
 
     def response(self, exchange: Exchange) -> Relay:
-        return Relay(lambda relay: self._run(exchange, relay), self.stream)
+        session = next(filter(None, map(exchange.headers.get, _SESSION_HEADERS)), None)
+        exchange.affinity_key = exchange.affinity_key or session
+        return Relay(lambda relay: self.run(exchange, relay), self.stream)
 
     @property
     def _num_choices_each(self) -> int:
         return self.calls[0].request.n or 1
 
-    async def _run(self, exchange: Exchange, relay: Relay) -> bytes:
-        backends = exchange.gateway.backends
+    async def run(self, caller: Caller, sink: Sink = NO_SINK) -> bytes:
+        """Returns the last bytes: of a plain reply, all."""
+        backends = caller.gateway.backends
         model = await backends.resolve(self.model)
         if backends.is_asleep(model):
-            relay.accept({})  # A load can outlast an ingress's patience, so keep-alives start now.
+            sink.accept(
+                notices.notices(self.calls[0].ignored)
+            )  # A load can outlast an ingress's patience, so keep-alives start now.
         usage = pb.Usage()
         async with AsyncExitStack() as stack:
             streams = []
             for call in self.calls:
                 events = await stack.enter_async_context(
-                    aclosing(backends.generate(model, call.request, exchange.metadata))
+                    aclosing(backends.generate(model, call.request, caller.metadata))
                 )
                 accepted = await accepted_by(events, call)
                 usage.prompt_tokens += accepted.prompt_tokens
@@ -108,14 +117,14 @@ class Generation:
             if len(streams) > 1:
                 events = await stack.enter_async_context(aclosing(merge(streams, self._num_choices_each)))
 
-            exchange.figures["prompt_tokens"] = usage.prompt_tokens
-            relay.accept(_unenforced_header(accepted.unenforced_keywords))
+            caller.figures["prompt_tokens"] = usage.prompt_tokens
+            sink.accept(notices.notices(call.ignored, accepted.unenforced_keywords, accepted.dropped_messages))
             if opening := self.writer.start(accepted):
-                await relay.write(opening)
-            await self._pass_on(events, usage, exchange, relay)
+                await sink.write(opening)
+            await self._pass_on(events, usage, caller, sink)
         return self.writer.end(usage)
 
-    async def _pass_on(self, events: Events, usage: pb.Usage, exchange: Exchange, relay: Relay) -> None:
+    async def _pass_on(self, events: Events, usage: pb.Usage, caller: Caller, sink: Sink) -> None:
         num_tokens = 0
         try:
             async for event in events:
@@ -123,7 +132,7 @@ class Generation:
                     case "delta":
                         delta = event.delta
                         if not num_tokens:
-                            exchange.figures["first_token_ms"] = exchange.elapsed_ms
+                            caller.figures["first_token_ms"] = caller.elapsed_ms
                         num_tokens += len(delta.token_ids)
                         data = self.writer.delta(delta)
                     case "finished":
@@ -132,10 +141,10 @@ class Generation:
                     case _:
                         continue
                 if data:
-                    await relay.write(data)
+                    await sink.write(data)
         finally:
             completion_tokens = max(num_tokens, usage.completion_tokens)
-            exchange.figures.update(cached_tokens=usage.cached_tokens, completion_tokens=completion_tokens)
+            caller.figures.update(cached_tokens=usage.cached_tokens, completion_tokens=completion_tokens)
 
     def _count(self, finished: pb.Finished, total: pb.Usage) -> None:
         total.completion_tokens += finished.usage.completion_tokens
@@ -144,15 +153,5 @@ class Generation:
             total.cached_tokens += finished.usage.cached_tokens
 
 
-def _unenforced_header(paths: Sequence[str]) -> dict[str, str]:
-    """The paths hold the caller's property names, so they are percent-encoded, and their length is bounded."""
-    shown: list[str] = []
-    num_chars = 0
-    for path in paths:
-        encoded = quote(path, safe="[]$/")
-        num_chars += len(encoded) + len(", ")
-        if num_chars > _MAX_UNENFORCED_CHARS:
-            shown.append(f"+{len(paths) - len(shown)} more")
-            break
-        shown.append(encoded)
-    return {UNENFORCED_HEADER: ", ".join(shown)} if shown else {}
+# Released names.
+UNENFORCED_HEADER = notices.UNENFORCED_HEADER

@@ -1,5 +1,6 @@
 """A request that is one unary RPC. Run it as a `Relay`'s work, and a hang-up cancels it too."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import Message
@@ -7,39 +8,50 @@ from google.protobuf.message import Message
 from evenstream.errors import EvenstreamError
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.backends.replica import Replica
-from evenstream_gateway.http.exchange import Exchange
-from evenstream_gateway.http.relay import Relay
+from evenstream_gateway.pipeline.caller import Caller, Sink
 from evenstream_gateway.pipeline.fields import FieldNames
 from evenstream_gateway.pipeline.generate import Call
+from evenstream_gateway.pipeline.notices import notices
 
 _TASK_BY_METHOD = {"Embed": pb.TASK_EMBED, "Rerank": pb.TASK_RERANK}
 
 
 async def call_unary(
-    exchange: Exchange, model: str | None, method: str, request: Message, names: FieldNames, relay: Relay | None = None
+    exchange: Caller,
+    model: str | None,
+    method: str,
+    request: Message,
+    names: FieldNames,
+    relay: Sink | None = None,
+    ignored: Sequence[str] = (),
 ) -> Any:
     """Given a `relay`, it lets that keep the connection alive once the model is at work or loading."""
     backends = exchange.gateway.backends
 
     def start_call(replica: Replica) -> Any:
         if relay:
-            relay.accept({})
+            relay.accept(notices(ignored))
         return replica.track(getattr(replica.stub, method)(request, metadata=exchange.metadata))
 
     try:
         model = await backends.resolve(model, _TASK_BY_METHOD.get(method))
         if relay and backends.is_asleep(model):
-            relay.accept({})
+            relay.accept(notices(ignored))
         return await backends.call(model, start_call)
     except EvenstreamError as error:
         raise names.error(error) from None
 
 
-async def count_prompt_tokens(exchange: Exchange, model: str | None, call: Call) -> int:
+async def count_prompt_tokens(exchange: Caller, model: str | None, call: Call, relay: Sink | None = None) -> int:
     request = call.request
     shown_tools = () if request.tool_choice.mode == pb.ToolChoice.MODE_NONE else request.tools
     prompt = pb.TokenizeRequest(
-        messages=request.messages, tools=shown_tools, chat_template_kwargs=request.chat_template_kwargs
+        messages=request.messages,
+        tools=shown_tools,
+        chat_template_kwargs=request.chat_template_kwargs,
+        continue_final_message=request.continue_final_message,
     )
-    reply: pb.TokenizeResponse = await call_unary(exchange, model, "Tokenize", prompt, call.field_names)
+    reply: pb.TokenizeResponse = await call_unary(
+        exchange, model, "Tokenize", prompt, call.field_names, relay, call.ignored
+    )
     return len(reply.token_ids)

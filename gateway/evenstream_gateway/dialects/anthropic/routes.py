@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from evenstream_gateway.dialects.anthropic.errors import ERROR_RESPONSES
+from evenstream_gateway.dialects.anthropic import errors
 from evenstream_gateway.dialects.anthropic.reply import MessageObject, MessageWriter
 from evenstream_gateway.dialects.anthropic.request import MessageRequest, translate, translate_for_answer
 from evenstream_gateway.http.body import read_json
@@ -14,7 +14,8 @@ from evenstream_gateway.http.relay import Relay
 from evenstream_gateway.pipeline.generate import Generation
 from evenstream_gateway.pipeline.unary import count_prompt_tokens
 
-router = APIRouter(prefix="/v1/messages", tags=["Anthropic"], responses=ERROR_RESPONSES)
+router = APIRouter(prefix="/v1/messages", tags=["Anthropic"], responses=errors.ERROR_RESPONSES)
+error_body = errors.error_body
 
 _OR_STREAM = or_stream("With `stream`, typed events from `message_start` to `message_stop` or `error`.")
 

@@ -1,7 +1,7 @@
 """The routes of the Responses API."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from evenstream.errors import BadRequest, NotFound
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_gateway.dialects.responses.reply import ResponseObject, ResponseWriter
+from evenstream_gateway.dialects.responses.reply import Keep, ResponseObject, ResponseWriter
 from evenstream_gateway.dialects.responses.request import ResponseRequest, Translation, translate
 from evenstream_gateway.dialects.responses.store import Key, ResponseStore
 from evenstream_gateway.http.body import read_json
@@ -50,9 +50,7 @@ async def create_response(request: Request) -> Relay:
         return _store(request).put(_key(request, response["id"]), response_json, [*conversation, answer])
 
     exchange.affinity_key = body.prompt_cache_key
-    writer = ResponseWriter(translation.echo, keep if body.store else None, streams=body.stream)
-    generation = Generation(body.model, [translation.call(conversation)], writer, writer if body.stream else None)
-    return generation.response(exchange)
+    return _generation(translation, conversation, keep if body.store else None).response(exchange)
 
 
 @router.post("/input_tokens", response_model=InputTokens, openapi_extra=takes(ResponseRequest))
@@ -85,6 +83,21 @@ async def delete_response(request: Request, response_id: str) -> DeletedResponse
     if not _store(request).delete(_key(request, response_id)):
         raise NotFound(_not_stored(response_id), code="response_not_found")
     return DeletedResponse(id=response_id, object="response", deleted=True)
+
+
+def translate_unstored(value: dict[str, Any]) -> Generation:
+    """For a caller without this gateway's store, such as a batch. It neither continues a response nor keeps one."""
+    translation = translate(value)
+    if translation.body.previous_response_id:
+        message = "previous_response_id cannot be used here. Send the whole conversation as input."
+        raise BadRequest(message, field="previous_response_id", code="unsupported_parameter")
+    return _generation(translation, translation.input, None)
+
+
+def _generation(translation: Translation, conversation: Sequence[pb.Message], keep: Keep | None) -> Generation:
+    body = translation.body
+    writer = ResponseWriter(translation.echo, keep, streams=body.stream)
+    return Generation(body.model, [translation.call(conversation)], writer, writer if body.stream else None)
 
 
 def _conversation(request: Request, translation: Translation) -> Sequence[pb.Message]:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -16,7 +17,9 @@ from evenstream.limits import MAX_INPUTS
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.dialects.vectors.options import Options, Usage, usage_of
 from evenstream_gateway.http.validation import Int32, kind_of, unchecked
+from evenstream_gateway.pipeline.caller import NO_SINK, Caller, Sink
 from evenstream_gateway.pipeline.fields import FieldNames
+from evenstream_gateway.pipeline.unary import call_unary
 
 Encoding = Literal["float", "base64"]
 
@@ -57,6 +60,12 @@ class Embed:
     request: pb.EmbedRequest
     field_names: FieldNames
     encoding: Encoding
+    ignored: Sequence[str] = ()
+
+    async def run(self, caller: Caller, sink: Sink = NO_SINK) -> bytes:
+        reply = await call_unary(caller, self.model, "Embed", self.request, self.field_names, sink, self.ignored)
+        caller.figures["prompt_tokens"] = reply.prompt_tokens
+        return await write_embeddings(reply, self.encoding)
 
 
 def translate_embeddings(value: dict[str, Any], *, takes_token_ids: bool) -> Embed:

@@ -10,7 +10,6 @@ from evenstream_gateway.dialects.vectors.embeddings import (
     EmbeddingList,
     EmbeddingRequest,
     translate_embeddings,
-    write_embeddings,
 )
 from evenstream_gateway.dialects.vectors.rerank import Ranking, RerankRequest, ranking, translate_rerank
 from evenstream_gateway.http.body import read_json
@@ -30,13 +29,7 @@ async def create_embeddings(request: Request) -> Relay:
     exchange = Exchange.of(request.scope)
     takes_token_ids = exchange.gateway.settings.embedding_token_ids
     call = await read_json(request, partial(translate_embeddings, takes_token_ids=takes_token_ids))
-
-    async def work(relay: Relay) -> bytes:
-        reply: pb.EmbedResponse = await call_unary(exchange, call.model, "Embed", call.request, call.field_names, relay)
-        exchange.figures["prompt_tokens"] = reply.prompt_tokens
-        return await write_embeddings(reply, call.encoding)
-
-    return Relay(work)
+    return Relay(partial(call.run, exchange))
 
 
 @router.post("/v2/rerank", response_model=None, include_in_schema=False)
