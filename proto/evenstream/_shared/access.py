@@ -1,59 +1,118 @@
 """API keys, checked the same way on both ports."""
 
-import codecs
-import hashlib
 import hmac
 import ipaddress
 import logging
-import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+from evenstream._shared import key_file
+from evenstream._shared.key_file import Key as Key
+from evenstream._shared.key_file import digest as digest
 from evenstream._shared.settings import SharedSettings
 from evenstream.errors import StartupError, Unauthenticated
 
 logger = logging.getLogger("evenstream.access")
 
-_KEY = re.compile(r"[!-~]+")  # What both an HTTP header and gRPC metadata can carry.
-_KEY_RULE = "a key is printable ASCII without spaces"
+SEAL = "x-evenstream-seal"
+"""Metadata that holds `Key.seal` when a gateway counts the call's usage, so that the backend does not."""
+
+ANYONE = Key(name="anonymous", admin=True, hash="0" * 64, seal="0" * 32)
+"""The caller of a server that has no keys."""
+
+_MONITOR = Key(name="gateway", admin=True, hash="f" * 64, seal="f" * 32)
+_MONITOR_PREFIX = "es-monitor-"
+_SAVE_S = 1.0
+"""An editor that saves in place leaves the file empty for less than this."""
 
 
 class ApiKeys:
-    """With no keys, everyone is let in."""
+    """With no keys and no file, everyone is let in. Each check sees the file as it is now."""
 
-    def __init__(self, keys: Sequence[str]) -> None:
-        self.first = keys[0] if keys else None
-        self._digests = [digest(key) for key in keys]
+    def __init__(self, keys: Sequence[str], path: Path | None = None) -> None:
+        self._given, self._path = keys, path
+        self._stamp = self._file_stamp()
+        lines = key_file.read_lines(path) if path else []
+        entries = list(key_file.parse(path, lines).values()) if path else []
+        # A file that `evenstream keys` has emptied is meant: a backend must be able to restart on it.
+        if path and not entries and key_file.HEADER not in lines:
+            raise StartupError(f"--api-key-file {path} holds no key. Add one with `evenstream keys add NAME`.")
+        self._adopt(entries)
 
     @classmethod
     def from_settings(cls, settings: SharedSettings) -> Self:
-        if not all(_KEY.fullmatch(key) for key in settings.api_key):
-            raise StartupError(f"--api-key is not usable: {_KEY_RULE}.")
-        return cls([*settings.api_key, *(_read_keys(settings.api_key_file) if settings.api_key_file else [])])
+        if not all(key_file.USABLE_KEY.fullmatch(key) for key in settings.api_key):
+            raise StartupError(f"--api-key is not usable: {key_file.KEY_RULE}.")
+        return cls(settings.api_key, settings.api_key_file)
 
     @property
     def required(self) -> bool:
-        return bool(self._digests)
+        return bool(self._given or self._path)
 
-    def check(self, offered: str | None) -> None:
-        if not self.required:
-            return
+    @property
+    def first(self) -> str | None:
+        """What a gateway sends for a backend's status: the first plain key, or a token that is good for no more."""
+        self._refresh()
+        return self._first or next((_MONITOR_PREFIX + key.seal for key in self._keys.values()), None)
+
+    def check(self, offered: str | None) -> Key:
+        """For the HTTP ports, where only a key itself will do."""
+        is_ticket = offered and offered.startswith(key_file.TICKET_PREFIX)
+        return self.check_rpc("" if is_ticket else offered) if self.required else ANYONE
+
+    def check_rpc(self, offered: str | None, *, only_monitors: bool = False) -> Key:
+        """Takes tickets too. `only_monitors` is for the calls that read status or metrics."""
+        if not self.required:  # Callers are still told apart, since a gateway in front may have keys.
+            return Key.unnamed(offered, admin=True) if offered else ANYONE
         if offered is None:
             raise Unauthenticated("This server needs an API key. Send it as 'Authorization: Bearer KEY'.")
-        # Digests have one length, and every one is compared, so the time taken tells nothing.
-        offered_digest = digest(offered)
-        if not sum(hmac.compare_digest(offered_digest, known) for known in self._digests):
-            raise Unauthenticated("The API key is not one of this server's.")
+        # Only hashes are compared, so the time taken tells nothing of a key.
+        if key := self.find(key_file.hash_of(offered)):
+            return key
+        tokens = (digest(_MONITOR_PREFIX + key.seal) for key in self._keys.values())
+        if only_monitors and digest(offered) in tokens:
+            return _MONITOR
+        raise Unauthenticated("The API key is not one of this server's.")
+
+    def find(self, key_hash: str) -> Key | None:
+        """None once it is revoked."""
+        self._refresh()
+        return self._keys.get(key_hash) if self.required else ANYONE
+
+    def is_sealed(self, key: Key, seal: str | None) -> bool:
+        return seal is not None and (not self.required or hmac.compare_digest(digest(seal), digest(key.seal)))
 
     def warn_if_exposed(self, host: str, port: int) -> None:
         if not self.required and not is_loopback(host):
             logger.warning("Anyone who can reach %s port %d can use the model. Set --api-key.", host, port)
 
+    def _adopt(self, entries: Sequence[Key | str]) -> None:
+        every = [*self._given, *entries]
+        self._first = next((entry for entry in every if isinstance(entry, str)), None)
+        keys = (Key.unnamed(one, admin=one == self._first) if isinstance(one, str) else one for one in every)
+        self._keys = {key.hash: key for key in keys}
 
-def digest(key: str) -> str:
-    """Tells keys apart without holding one."""
-    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
+    def _refresh(self) -> None:
+        if self._path is None or (stamp := self._file_stamp()) == self._stamp:
+            return
+        if stamp and stamp[0] == 0 and abs(time.time() - stamp[1]) < _SAVE_S:
+            return
+        self._stamp = stamp
+        try:
+            self._adopt(list(key_file.parse(self._path, key_file.read_lines(self._path)).values()))
+        except StartupError as error:
+            logger.warning("%s The keys stay as they were.", error)
+        else:
+            logger.info("Read %s again: there are %d keys.", self._path, len(self._keys))
+
+    def _file_stamp(self) -> tuple[int, float, int] | None:
+        try:
+            status = self._path.stat() if self._path else None
+        except OSError:
+            return None
+        return status and (status.st_size, status.st_ctime, status.st_ino)
 
 
 def is_loopback(host: str) -> bool:
@@ -61,19 +120,3 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-
-
-def _read_keys(path: Path) -> list[str]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise StartupError(f"--api-key-file {path} cannot be read: {error.strerror}.") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = [line.strip() for line in data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()]
-    keys = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")}
-    for number, key in keys.items():
-        if not _KEY.fullmatch(key):
-            raise StartupError(f"--api-key-file {path}, line {number}: {_KEY_RULE}, one a line, in UTF-8.")
-    if not keys:
-        raise StartupError(f"--api-key-file {path} holds no key, which would leave the server open. Add one.")
-    return list(keys.values())
