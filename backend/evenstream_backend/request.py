@@ -153,6 +153,8 @@ class Defaults:
     sampling: SamplingParams = SamplingParams()
     max_tokens: int | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    system: str = ""
+    """For a chat that has no system message."""
 
 
 # Released names.

@@ -1,6 +1,6 @@
 """Finds, downloads and imports weights.
 
-The long-lived backend imports this package, so what is exported here needs only the standard library. `fetch`, `hub`
+The long-lived backend imports this package, so what is exported here needs no heavy library. `fetch`
 and `convert` load huggingface_hub, gguf and whole tensors, and run only in a short-lived child process.
 """
 

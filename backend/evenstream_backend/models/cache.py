@@ -32,11 +32,18 @@ class CachedModel:
     """The hub commit, or the state of the checkpoint folder, that it was made from."""
     fingerprint: str
     file_sizes: dict[str, int]
-    """The bytes in each GGUF part, in order."""
+    """The bytes in each GGUF part, in order, and then in the projector."""
+    projector_name: str | None = None
+    version: int = 1
+    """From 2 on, a model is stored with its projector and its checkpoint's sampling defaults."""
 
     @property
     def path(self) -> Path:
         return self.folder / next(iter(self.file_sizes))
+
+    @property
+    def projector(self) -> Path | None:
+        return self.folder / self.projector_name if self.projector_name else None
 
     @property
     def place(self) -> str:
@@ -55,9 +62,10 @@ class CachedModel:
 
     def save(self) -> None:
         entry = {"specs": self.specs, "revision": self.revision, "fingerprint": self.fingerprint}
+        files = {"files": self.file_sizes, "projector": self.projector_name}
         draft = self.folder / f"{_ENTRY}.new"
         with draft.open("w") as file:
-            json.dump(entry | {"files": self.file_sizes}, file, indent=2)
+            json.dump(entry | files | {"version": self.version}, file, indent=2)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.folder / _ENTRY)
@@ -91,7 +99,8 @@ def load(folder: Path) -> CachedModel | None:
     """None if there is no model, or if something has damaged it, so that it is fetched again."""
     try:
         entry = json.loads((folder / _ENTRY).read_bytes())
-        model = CachedModel(folder, entry["specs"], entry["revision"], entry["fingerprint"], entry["files"])
+        facts = entry["specs"], entry["revision"], entry["fingerprint"], entry["files"]
+        model = CachedModel(folder, *facts, projector_name=entry.get("projector"), version=entry.get("version", 1))
         is_whole = all((folder / name).stat().st_size == size for name, size in model.file_sizes.items())
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None

@@ -1,8 +1,11 @@
 """The child process that puts one model into the cache. Progress goes to stderr, and a failure's line to stdout."""
 
+import errno
+import logging
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,11 +20,12 @@ from evenstream.errors import StartupError
 from evenstream_backend.models import cache, convert, gguf_file, source
 from evenstream_backend.models.cache import CachedModel, Staging, sweep_abandoned
 from evenstream_backend.models.files import writing_under
-from evenstream_backend.models.source import CheckpointFolder, GgufFile, HubModel, with_quant
+from evenstream_backend.models.source import CheckpointFolder, HubModel, with_quant
 
 _LISTING_TIMEOUT_S = 30
 _DENIED = (401, 403)
 _IMPORT_NAME = "model.gguf"
+_ENTRY_VERSION = 2
 
 
 class HubUnreachable(StartupError):
@@ -64,7 +68,9 @@ class Repo:
         is_weights = name.lower().endswith((".gguf", ".safetensors"))
         if is_weights:
             print(f"Downloading {self.name}/{name}", file=sys.stderr)
-        with self._explained():
+        with self._explained(), warnings.catch_warnings():
+            # The library would only warn, and then fill the disk.
+            warnings.filterwarnings("error", "Not enough free disk space")
             huggingface_hub.hf_hub_download(
                 self.name, name, revision=self.commit, local_dir=folder, tqdm_class=None if is_weights else _NoBar
             )
@@ -74,6 +80,8 @@ class Repo:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except UserWarning as warning:
+            raise OSError(errno.ENOSPC, f"the disk has no room for {self.name}") from warning
         except Exception as error:
             # A download wraps the network's error in one that says that the file is not in the local cache.
             cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
@@ -113,6 +121,17 @@ class _Recipe:
     revision: str
     build: Callable[[], Path]
     """The slow part. It fills `Staging.new_entry` with the GGUF files, and returns one of them."""
+    projector_name: str | None = None
+    has_sampling: bool = False
+
+    @staticmethod
+    def of(importer: convert.Importer, revision: str, build: Callable[[], Path]) -> "_Recipe":
+        projector_name = convert.PROJECTOR_NAME if importer.has_projector else None
+        return _Recipe(importer.quant, revision, build, projector_name, importer.has_sampling)
+
+    def made(self, stored: CachedModel) -> bool:
+        lacks_parts = stored.version < _ENTRY_VERSION and (self.projector_name or self.has_sampling)
+        return stored.revision == self.revision and not lacks_parts
 
 
 def fetch(origin: CheckpointFolder | HubModel) -> None:
@@ -131,24 +150,26 @@ def fetch(origin: CheckpointFolder | HubModel) -> None:
 def _from_folder(folder: CheckpointFolder, staging: Staging) -> _Recipe:
     revision = folder.revision()
     importer = convert.Importer(folder.path, folder.quant, label=folder.place)
-    return _Recipe(importer.quant, revision, lambda: importer.write(staging.new_entry / _IMPORT_NAME))
+    return _Recipe.of(importer, revision, lambda: importer.write(staging.new_entry / _IMPORT_NAME))
 
 
 def _from_hub(model: HubModel, staging: Staging) -> _Recipe:
     repo = Repo(model.repo)
     if ggufs := source.models_among(repo.files):
         quant = source.choose(ggufs, model.quant, place=repo.name)
-        return _Recipe(quant, repo.commit, lambda: _download(repo, ggufs[quant], staging))
+        projector = source.projector_for(ggufs[quant], repo.files)
+        names = [*gguf_file.part_names(ggufs[quant]), *filter(None, [projector])]
+        return _Recipe(quant, repo.commit, lambda: _download(repo, names, staging), projector and Path(projector).name)
     # The small files come first, so that a model that we cannot import costs no download of its weights.
     repo.download(convert.description_files(repo.files), staging.downloads)
     importer = convert.Importer(staging.downloads, model.quant, label=repo.name)
-    return _Recipe(importer.quant, repo.commit, lambda: _download_and_import(repo, importer, staging))
+    return _Recipe.of(importer, repo.commit, lambda: _download_and_import(repo, importer, staging))
 
 
-def _download(repo: Repo, file_name: str, staging: Staging) -> Path:
-    for part in repo.download(gguf_file.part_names(file_name), staging.downloads):
+def _download(repo: Repo, names: list[str], staging: Staging) -> Path:
+    for part in repo.download(names, staging.downloads):
         part.rename(staging.new_entry / part.name)
-    return staging.new_entry / Path(file_name).name
+    return staging.new_entry / Path(names[0]).name
 
 
 def _download_and_import(repo: Repo, importer: convert.Importer, staging: Staging) -> Path:
@@ -160,15 +181,21 @@ def _store(full_spec: str, recipe: _Recipe, staging: Staging) -> Path:
     entry_folder = cache.folder_for(full_spec)
     # Another process may have done the work while we waited for the lock.
     stored = cache.load(entry_folder)
-    if stored is None or stored.revision != recipe.revision:
+    if stored is None or not recipe.made(stored):
         staging.new_entry.mkdir()
         parts = gguf_file.parts_of(recipe.build())
+        files = list(parts)
+        if recipe.projector_name:
+            files.append(staging.new_entry / recipe.projector_name)
+            gguf_file.check_whole(files[-1])
         CachedModel(
             staging.new_entry,
             specs=stored.specs if stored else [full_spec],
             revision=recipe.revision,
             fingerprint=gguf_file.check_and_fingerprint(parts),
-            file_sizes={part.name: part.stat().st_size for part in parts},
+            file_sizes={file.name: file.stat().st_size for file in files},
+            projector_name=recipe.projector_name,
+            version=_ENTRY_VERSION,
         ).save()
         staging.publish(entry_folder)
     return entry_folder
@@ -190,9 +217,10 @@ def _exit_with_parent() -> None:
 
 def _main(spec: str) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    logging.getLogger(huggingface_hub.__name__).setLevel(logging.ERROR)  # Any failure gets one line of ours.
     try:
         origin = source.parse(spec)
-        assert not isinstance(origin, GgufFile)
+        assert isinstance(origin, CheckpointFolder | HubModel)
         fetch(origin)
     except StartupError as error:
         sys.stdout.buffer.write(" ".join(str(error).splitlines()).encode(errors="replace"))

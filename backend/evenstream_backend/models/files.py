@@ -1,6 +1,7 @@
 """Opens a user's files, and turns what the disk has to say into one line."""
 
 import errno
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +35,11 @@ def writing_under(cache_dir: Path) -> Iterator[None]:
             f"The model cache {cache_dir} cannot be written: {error.strerror or error}. "
             f"{fix} EVENSTREAM_CACHE_DIR to another folder."
         ) from error
+
+
+def check_room(folder: Path, num_bytes: int, work: str) -> None:
+    if num_bytes > (free_bytes := shutil.disk_usage(folder).free):
+        raise OSError(errno.ENOSPC, f"{work} needs {num_bytes / 1e6:,.0f} MB and {free_bytes / 1e6:,.0f} are free")
 
 
 def cut_short(path: Path) -> StartupError:

@@ -72,6 +72,11 @@ def check_and_fingerprint(parts: list[Path]) -> str:
     return digest.hexdigest()[:32]
 
 
+def check_whole(path: Path) -> None:
+    with reading(path) as file:
+        _HeaderReader(path, file).read()
+
+
 def _check_is_model(path: Path, header: _Header, num_parts: int) -> None:
     if header.scalars.get(b"general.architecture") == b"clip":
         raise StartupError(f"{path} is an image or audio projector (mmproj). Give the language model's own GGUF.")

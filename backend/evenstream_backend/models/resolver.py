@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from evenstream.errors import StartupError
-from evenstream_backend.models import cache, gguf_file, source
+from evenstream_backend.models import cache, gguf_file, ollama, source
 from evenstream_backend.models.cache import CachedModel, Staging
 from evenstream_backend.models.files import writing_under
 from evenstream_backend.models.source import CheckpointFolder, GgufFile, HubModel
@@ -19,6 +21,14 @@ class ResolvedModel:
     """The GGUF file, or the first part of a split one."""
     fingerprint: str
     """Names the weights by their content, so it is the same on every machine and at every path."""
+    projector: Path | None = None
+    """The image encoder that came with it."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Defaults that Ollama keeps for it, by Ollama's names."""
+    system: str = ""
+    """Ollama's system message for it."""
+    advice: str = ""
+    """What to tell the user if llama.cpp cannot load it."""
 
 
 def resolve(spec: str, *, update: bool = False) -> ResolvedModel:
@@ -26,11 +36,16 @@ def resolve(spec: str, *, update: bool = False) -> ResolvedModel:
     origin = source.parse(spec)
     if isinstance(origin, GgufFile):
         parts = gguf_file.parts_of(origin.path)
-        return ResolvedModel(origin.name, parts[0], gguf_file.check_and_fingerprint(parts))
+        return ResolvedModel(origin.name, parts[0], gguf_file.check_and_fingerprint(parts), origin.projector)
+    if isinstance(origin, ollama.OllamaModel):
+        fingerprint = gguf_file.check_and_fingerprint([origin.path])
+        return ResolvedModel(
+            origin.name, origin.path, fingerprint, origin.projector, origin.options, origin.system, ollama.LOAD_ADVICE
+        )
     model = cache.find(origin.spec)
     if model is None or update or (isinstance(origin, CheckpointFolder) and model.revision != origin.revision()):
         model = _fetch(origin)
-    return ResolvedModel(origin.name, model.path, model.fingerprint)
+    return ResolvedModel(origin.name, model.path, model.fingerprint, model.projector)
 
 
 def model_name(spec: str) -> str:

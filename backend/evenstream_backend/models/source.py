@@ -1,14 +1,15 @@
-"""Reads a `--model` value: a GGUF file, a folder, or a hub `repo[:quant]`."""
+"""Reads a `--model` value: a GGUF file, a folder, a hub `repo[:quant]`, or `ollama:NAME`."""
 
 import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from evenstream.errors import StartupError
+from evenstream_backend.models import ollama
 from evenstream_backend.models.gguf_file import SPLIT_SUFFIX
 
 # Q4_K_M is the usual trade of size for quality. Without it we take the nearest better one, then worse ones.
@@ -17,6 +18,9 @@ _PREFERRED = (
     "Q5_0", "Q6_K", "Q8_0", "F16", "FP16", "BF16", "F32", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K",
 )  # fmt: skip
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}\b|_[A-Z0-9]{1,3}(?=_))*|B?FP?(?:16|32)|MXFP4)")
+_PROJECTOR_QUANTS = ("F16", "FP16", "Q8_0", "BF16", "F32")
+# Drafting heads, which lie beside their model. "x-MTP-Q4_K_M.gguf", in capitals, is a model that has one built in.
+_HELPER = re.compile(r"(^|[-_.])(mtp|eagle3|dflash|dspark)-|^(?i:mtp|eagle3|dflash|dspark)[-_.]")
 HUB_HOST = re.compile(r"^(https://)?(hf|huggingface)\.co/")
 
 _HUB_MODEL = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(:(?P<quant>\S+))?", re.ASCII)
@@ -49,15 +53,37 @@ def are_one_model(models: dict[str, str]) -> bool:
     return len({_QUANT.sub("", stem(file).upper()) for file in models.values()}) == 1
 
 
+def projector_for(model_file: str, file_names: Collection[str]) -> str | None:
+    """One that bears the model's name or, where there is no other model, no name."""
+    is_alone = len(set(map(_family, models_among(file_names).values()))) == 1
+
+    def belongs(file: str) -> bool:
+        family = _family(file).replace("MMPROJ", "")
+        return is_alone if family in ("", "MODEL") else family in _family(model_file)
+
+    def rank(file: str) -> tuple[int, int, str]:
+        quant = _quant(stem(file))
+        return -len(_family(file)), (*_PROJECTOR_QUANTS, quant).index(quant), file
+
+    projectors = [file for file in file_names if re.search(r"(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", file.lower())]
+    return min(filter(belongs, projectors), key=rank, default=None)
+
+
 def stem(file_name: str) -> str:
     return re.sub(r"\.gguf$", "", SPLIT_SUFFIX.sub("", file_name), flags=re.IGNORECASE)
+
+
+def _family(file: str) -> str:
+    """A file's name without its quant and its punctuation."""
+    return re.sub(r"[\W_]", "", _QUANT.sub("", stem(PurePosixPath(file).name).upper()))
 
 
 def _is_model(base_name: str) -> bool:
     name = base_name.lower()
     # "x-Q4_K_M-imatrix.gguf" is a model that was made with an importance matrix, and not the matrix.
     is_matrix = "imatrix" in name and not _quant(name)
-    return name.endswith(".gguf") and not (name.startswith(".") or "mmproj" in name or is_matrix)
+    is_helper = "mmproj" in name or is_matrix or _HELPER.search(base_name)
+    return name.endswith(".gguf") and not (name.startswith(".") or is_helper)
 
 
 def _quant(name: str) -> str | None:
@@ -83,6 +109,7 @@ def _matches(models: dict[str, str], wanted: str) -> list[str]:
 @dataclass(frozen=True)
 class GgufFile:
     path: Path
+    projector: Path | None = None
 
     @property
     def name(self) -> str:
@@ -132,12 +159,15 @@ class HubModel:
         return with_quant(self.repo, self.quant)
 
 
-Source = GgufFile | CheckpointFolder | HubModel
+Source = GgufFile | CheckpointFolder | HubModel | ollama.OllamaModel
 
 
 def parse(spec: str) -> Source:
     """What is on the disk wins over a hub repo of the same name."""
     try:
+        name = spec.removeprefix(ollama.PREFIX)
+        if name != spec and not _QUANT.fullmatch(name.upper()):  # A folder may be called "ollama".
+            return ollama.find(name)
         return _on_disk(spec) or _on_hub(spec)
     except OSError as error:
         raise StartupError(f"{spec} cannot be read: {error.strerror}.") from error
@@ -156,7 +186,7 @@ def _on_disk(spec: str) -> GgufFile | CheckpointFolder | None:
     if not spec.strip():
         raise StartupError(f"The model's name is empty. {_FORMS}")
     if (path := absolute(spec)).is_file():
-        return GgufFile(path)
+        return _with_projector(path.parent, path.name, [file.name for file in path.parent.glob("*")])
     if path.is_dir():
         return _in_folder(path, None)
     folder, _, quant = spec.rpartition(":")
@@ -167,13 +197,18 @@ def _in_folder(folder: Path, quant: str | None) -> GgufFile | CheckpointFolder:
     has_config = (folder / "config.json").exists()
     if has_config and any(folder.glob("*.safetensors")):
         return CheckpointFolder(folder, quant)
-    names = (file.relative_to(folder).as_posix() for pattern in ("*", "*/*") for file in folder.glob(pattern))
+    names = [file.relative_to(folder).as_posix() for pattern in ("*", "*/*") for file in folder.glob(pattern)]
     if models := models_among(names):
         label = choose(models, quant, place=str(folder), has_default=are_one_model(models))
-        return GgufFile(folder / models[label])
+        return _with_projector(folder, models[label], names)
     if has_config:
         return CheckpointFolder(folder, quant)
     raise StartupError(f"{folder} holds neither a GGUF file nor a checkpoint's config.json. {_FORMS}")
+
+
+def _with_projector(folder: Path, model_file: str, file_names: list[str]) -> GgufFile:
+    projector = projector_for(model_file, file_names)
+    return GgufFile(folder / model_file, folder / projector if projector else None)
 
 
 def _on_hub(spec: str) -> HubModel:

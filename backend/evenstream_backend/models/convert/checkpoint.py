@@ -42,9 +42,10 @@ class Checkpoint:
     def optional_json(self, name: str) -> Any:
         return self.json(name) if self.has(name) else {}
 
-    def config(self, kind: type[_Config]) -> _Config:
+    def config(self, kind: type[_Config], section: str | None = None) -> _Config:
+        config = self.json("config.json")
         try:
-            return kind.model_validate(self.json("config.json"))
+            return kind.model_validate(config[section] if section else config)
         except ValidationError as error:
             fault = error.errors()[0]
             field = ".".join(map(str, fault["loc"]))

@@ -5,16 +5,20 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import gguf
 
 from evenstream.errors import StartupError
-from evenstream_backend.models.convert import writer
+from evenstream_backend.models.convert import quantizer, writer
 from evenstream_backend.models.convert.bert import Bert
 from evenstream_backend.models.convert.checkpoint import Checkpoint
+from evenstream_backend.models.convert.idefics3 import Idefics3
 from evenstream_backend.models.convert.llama import Llama
 from evenstream_backend.models.convert.tensors import Tensor, TensorStore
+from evenstream_backend.models.files import check_room
+
+PROJECTOR_NAME = "mmproj.gguf"
 
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -28,10 +32,18 @@ _DESCRIPTIONS = (
     "chat_template.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "*_Pooling/config.json",
 )
+_SAMPLING: dict[str, tuple[Callable[[gguf.GGUFWriter, Any], None], type]] = {
+    "temperature": (gguf.GGUFWriter.add_sampling_temp, float),
+    "top_p": (gguf.GGUFWriter.add_sampling_top_p, float),
+    "top_k": (gguf.GGUFWriter.add_sampling_top_k, int),
+    "min_p": (gguf.GGUFWriter.add_sampling_min_p, float),
+    "repetition_penalty": (gguf.GGUFWriter.add_sampling_penalty_repeat, float),
+}
 
 
 class Architecture(Protocol):
@@ -51,6 +63,7 @@ _ARCHITECTURES: dict[str, Callable[[Checkpoint], Architecture]] = {
     "LlamaForCausalLM": Llama,
     "LLaMAForCausalLM": Llama,
     "MistralForCausalLM": Llama,
+    "Idefics3ForConditionalGeneration": Idefics3,
     "BertModel": Bert,
     "BertForMaskedLM": Bert,
     "BertForSequenceClassification": Bert,
@@ -70,10 +83,15 @@ class Importer:
         with self._well_formed():
             self._architecture = self._find_architecture()
             self._header = self._architecture.header()
+            self.has_sampling = self._describe_sampling()
+            self._projector = (
+                self._architecture.projector_header() if isinstance(self._architecture, Idefics3) else None
+            )
+        self.has_projector = self._projector is not None
         self.quant = (quant or self._architecture.default_quant).upper()
-        if self.quant not in writer.FILE_TYPES:
+        if self.quant not in (quants := (*writer.FILE_TYPES, *quantizer.QUANTS)):
             raise StartupError(
-                f"{label} has no GGUF files, and a checkpoint is imported as one of {', '.join(writer.FILE_TYPES)}. "
+                f"{label} has no GGUF files, and a checkpoint is imported as one of {', '.join(quants)}. "
                 f"For {quant}, give a repo of GGUF files; their names often end in -GGUF."
             )
 
@@ -89,18 +107,40 @@ class Importer:
         return shards
 
     def write(self, path: Path) -> Path:
+        """A model that sees gets `PROJECTOR_NAME` beside it."""
         files = self.weight_files([file.name for file in self._checkpoint.folder.iterdir()])
+        architecture, is_direct = self._architecture, self.quant in writer.FILE_TYPES
         with self._well_formed():
-            tensors = self._architecture.tensors(TensorStore(self._checkpoint, files, self._architecture.tensor_name))
+            store = TensorStore(self._checkpoint, files, architecture.tensor_name)
+            vision = architecture.projector_tensors(store) if isinstance(architecture, Idefics3) else {}
+            tensors = architecture.tensors(store)
         print(f"Importing {self._checkpoint.label} as {self.quant}, once", file=sys.stderr)
-        writer.write(path, self._header, tensors, self.quant)
+        if self._projector:
+            writer.write(path.with_name(PROJECTOR_NAME), self._projector, vision, self.quant if is_direct else "Q8_0")
+        if is_direct:
+            writer.write(path, self._header, tensors, self.quant)
+        else:
+            unquantized = path.with_suffix(".f16")
+            writer.write(unquantized, self._header, tensors, "F16")
+            check_room(path.parent, unquantized.stat().st_size // 2, "the quantiser")
+            quantizer.quantize(unquantized, path, self.quant)
+            unquantized.unlink()
         return path
+
+    def _describe_sampling(self) -> bool:
+        config = self._checkpoint.optional_json("generation_config.json")
+        given = {name: config[name] for name in _SAMPLING if config.get(name) is not None}
+        for name, value in given.items():
+            add, kind = _SAMPLING[name]
+            add(self._header, kind(value))
+        return bool(given)
 
     def _find_architecture(self) -> Architecture:
         config = self._checkpoint.json("config.json")
         name = (config.get("architectures") or [config.get("model_type", "not named")])[0]
         if name not in _ARCHITECTURES:
-            raise self._checkpoint.refusal(f"its architecture is {name}, and only Llama and BERT checkpoints import")
+            importable = "only Llama and BERT checkpoints import, and SmolVLM's Idefics3"
+            raise self._checkpoint.refusal(f"its architecture is {name}, and {importable}")
         if "quantization_config" in config:
             raise self._checkpoint.refusal("its weights are already quantised for another runtime")
         return _ARCHITECTURES[name](self._checkpoint)

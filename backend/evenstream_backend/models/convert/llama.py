@@ -46,9 +46,9 @@ class _Config(BaseModel):
 class Llama:
     default_quant = "Q8_0"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, section: str | None = None) -> None:
         self._checkpoint = checkpoint
-        self._config = config = checkpoint.config(_Config)
+        self._config = config = checkpoint.config(_Config, section)
         self._head_size = config.head_dim or config.hidden_size // config.num_attention_heads
         self._num_kv_heads = config.num_key_value_heads or config.num_attention_heads
         self._rope = config.rope_parameters or config.rope_scaling or _Rope()

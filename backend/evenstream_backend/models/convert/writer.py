@@ -1,9 +1,7 @@
 """Writes a GGUF's tensors as they are read. The gguf package's writer would hold each one whole."""
 
-import errno
 import math
 import os
-import shutil
 from pathlib import Path
 
 import gguf
@@ -12,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from tqdm import tqdm
 
 from evenstream_backend.models.convert.tensors import Tensor
+from evenstream_backend.models.files import check_room
 
 FILE_TYPES = {
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
@@ -26,11 +25,8 @@ _ALWAYS_F32 = {"position_embd.weight", "token_types.weight", "cls.weight", "cls.
 def write(path: Path, header: gguf.GGUFWriter, tensors: dict[str, Tensor], quant: str) -> None:
     types = {name: _type_of(name, tensor, Type[quant]) for name, tensor in tensors.items()}
     sizes = {name: math.prod(gguf.quant_shape_to_byte_shape(tensors[name].shape, kind)) for name, kind in types.items()}
-    total_bytes, free_bytes = sum(sizes.values()), shutil.disk_usage(path.parent).free
-    if total_bytes > free_bytes:
-        raise OSError(
-            errno.ENOSPC, f"the import needs {total_bytes / 1e6:,.0f} MB and {free_bytes / 1e6:,.0f} are free"
-        )
+    total_bytes = sum(sizes.values())
+    check_room(path.parent, total_bytes, "the import")
 
     header.add_file_type(FILE_TYPES[quant])
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -51,7 +47,7 @@ def write(path: Path, header: gguf.GGUFWriter, tensors: dict[str, Tensor], quant
 
 
 def _type_of(name: str, tensor: Tensor, wanted: Type) -> Type:
-    if len(tensor.shape) == 1 or name in _ALWAYS_F32:
+    if len(tensor.shape) != 2 or name.removeprefix("v.") in _ALWAYS_F32:
         return Type.F32
     block_weights, _ = gguf.GGML_QUANT_SIZES[wanted]
     return wanted if tensor.shape[-1] % block_weights == 0 else Type.F16
