@@ -57,15 +57,15 @@ def create_app(gateway: Gateway) -> ASGIApp:
     """From the inside out. CORS lies outside the key check, because a browser's preflight carries no key."""
     check_key = partial(access.check_key, open_paths=page.FILES)
     app: ASGIApp = Guard(_routes(gateway.settings), [access.check_connection_count, check_key])
-    if origins := gateway.settings.cors_origin:
-        app = CORSMiddleware(
-            app,
-            allow_origins=origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            allow_private_network=True,
-            expose_headers=[REQUEST_ID, *notices.HEADERS, "retry-after"],
-        )
+    app = CORSMiddleware(
+        app,
+        allow_origins=gateway.settings.cors_origin,
+        allow_origin_regex=access.APP_ORIGINS,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=[REQUEST_ID, *notices.HEADERS, "retry-after"],
+    )
     app = Guard(app, [access.check_host, access.check_origin])
 
     error_bodies = {route.path: dialect.error_body for dialect in DIALECTS for route in _routes_of(dialect)}

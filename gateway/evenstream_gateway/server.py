@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import gc
 import logging
 import resource
@@ -15,6 +14,7 @@ from pathlib import Path
 import uvloop
 
 from evenstream._shared.access import ApiKeys
+from evenstream._shared.ports import take_port
 from evenstream._shared.telemetry import open_tracer
 from evenstream.errors import StartupError
 from evenstream_gateway.app import DEFAULT_ERROR_BODY, create_app
@@ -22,7 +22,7 @@ from evenstream_gateway.backends.pool import Backends
 from evenstream_gateway.backends.replica import OnDemand
 from evenstream_gateway.http.connection import Connections
 from evenstream_gateway.http.drain import Drain
-from evenstream_gateway.http.exchange import Gateway
+from evenstream_gateway.http.exchange import Gateway, Reload
 from evenstream_gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
@@ -64,14 +64,7 @@ def run(settings: GatewaySettings) -> None:
 
 def listen(settings: GatewaySettings) -> socket.socket:
     """Takes the port. Call it early, and hand the socket to `serve`, to fail before any slow work."""
-    try:
-        family, *_, address = socket.getaddrinfo(settings.host.strip("[]"), settings.port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=address[0] == "::")
-    except (OSError, UnicodeError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise StartupError(f"Port {settings.port} is in use. Stop what holds it, or pick another --port.") from None
-        place = f"{settings.host} port {settings.port}"
-        raise StartupError(f"Cannot listen on {place}: {error}. Check --host and --port.") from None
+    return take_port(settings.host, settings.port, "--port", _BACKLOG)
 
 
 async def serve(
@@ -81,11 +74,14 @@ async def serve(
     stop: asyncio.Event | None = None,
     listener: socket.socket | None = None,
     on_demand: Mapping[str, OnDemand] | None = None,
+    on_backends: Callable[[Backends], object] | None = None,
+    reload: Reload | None = None,
 ) -> None:
     """Serves until `stop` is set, then drains. Cancelling it skips the drain. It handles no signals.
 
     `on_started` is called once the port answers, which may be before any backend does.
     `on_demand` holds, by address, the backends that the caller starts only when they are wanted.
+    `on_backends` gets the pool, for a caller whose `reload` changes it.
     """
     keys, tls = ApiKeys.from_settings(settings), server_context(settings)
     check_backend_files(settings)
@@ -94,8 +90,10 @@ async def serve(
         _drop_unresponsive_clients(listener, settings.slow_reader_timeout_s)
         keys.warn_if_exposed(settings.host, listener.getsockname()[1])
         async with Backends(settings, keys, on_demand or {}) as backends:
+            if on_backends:
+                on_backends(backends)
             drain = Drain()
-            app = create_app(Gateway(settings, keys, backends, drain, tracer))
+            app = create_app(Gateway(settings, keys, backends, drain, tracer, reload=reload))
             connections = Connections(app, settings, DEFAULT_ERROR_BODY)
             server = await asyncio.get_running_loop().create_server(
                 connections.accept,
@@ -125,6 +123,9 @@ async def _serve_until_signalled(settings: GatewaySettings) -> None:
     serving = asyncio.create_task(serve(settings, on_started=on_started, stop=stop, listener=listener))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, lambda: serving.cancel() if stop.is_set() else stop.set())
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGHUP, logger.info, "SIGHUP: a gateway has no config to reread."
+    )
     await serving
 
 

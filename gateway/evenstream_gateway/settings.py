@@ -15,6 +15,9 @@ class GatewaySettings(SharedSettings):
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
 
     backend: Repeatable = Field(["127.0.0.1:50051"], min_length=1, description="A backend's HOST:PORT. Repeatable.")
+    backend_replicas: Repeatable = Field(
+        [], description="A NAME:PORT that gives every replica behind a balancer, for status and cancel. Repeatable."
+    )
     num_models: int = Field(1, ge=1, description="Distinct models that the backends must offer before /health is 200.")
     backend_wait_s: float = Field(30, ge=0, description="Seconds that a request waits for a backend to come back.")
     backend_tls: bool = Field(False, description="Use TLS to the backends. Any --backend-* TLS flag implies it.")
@@ -37,13 +40,16 @@ class GatewaySettings(SharedSettings):
     body_timeout_s: float = Field(60, gt=0, description="Seconds that a client has to send a request's body.")
     slow_reader_timeout_s: float = Field(60, gt=0, description="Seconds that a caller may leave its stream unread.")
     max_body_mb: float = Field(16, gt=0, le=48, description="Largest request body, in MiB.")
+    max_uploads_mb: float = Field(
+        128, gt=0, description="Sum of the bodies over 32 KiB in hand, in MiB. One key gets half. Further ones wait."
+    )
     max_connections: int = Field(4096, ge=1, description="Open HTTP connections. Further ones get only /health.")
 
     response_store_mb: float = Field(64, ge=0, description="Memory for responses that previous_response_id may name.")
     response_store_s: float = Field(3600, gt=0, description="Seconds that a stored response is kept.")
     embedding_token_ids: bool = Field(False, description="Trust token arrays in /v1/embeddings to be this model's ids.")
 
-    @field_validator("backend")
+    @field_validator("backend", "backend_replicas")
     @classmethod
     def _are_addresses(cls, addresses: list[str]) -> list[str]:
         for address in addresses:

@@ -11,7 +11,7 @@ from evenstream_cli.flags import Values, flag_name
 from evenstream_cli.own_certificate import OwnCertificate
 from evenstream_cli.serve.plan import Plan
 
-_SECRET_FILES = ("api_key_file", "tls_cert", "tls_key", "grpc_client_ca")
+_SECRET_FILES = ("tls_cert", "tls_key", "grpc_client_ca")
 
 
 @contextmanager

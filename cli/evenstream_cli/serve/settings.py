@@ -32,7 +32,7 @@ class ServeSettings(LoadingSettings):
 
 
 # `serve` points its gateway at its own children.
-_WORKED_OUT = {"backend", "num_models", "backend_tls", "backend_ca", "backend_server_name"}
+_WORKED_OUT = {"backend", "backend_replicas", "num_models", "backend_tls", "backend_ca", "backend_server_name"}
 
 SERVE_FIELDS = {
     name: field
@@ -43,5 +43,5 @@ SERVE_FIELDS = {
 
 PER_MODEL_FIELDS = {*BackendSettings.model_fields, *LoadingSettings.model_fields} - SharedSettings.model_fields.keys()
 
-ONE_MODEL_FIELDS = ("model_name", "alias", "lora", "pooling", "draft_model", "chat_template")
+ONE_MODEL_FIELDS = ("model_name", "alias", "lora", "pooling", "draft_model", "chat_template", "mmproj")
 """Each fits one model, and would be wrong for the others."""

@@ -8,6 +8,9 @@ from evenstream._shared.access import is_loopback
 from evenstream.errors import BadRequest, Unauthenticated, Unavailable
 from evenstream_gateway.http.exchange import Exchange
 
+APP_ORIGINS = r"(app|tauri|vscode-webview|vscode-file)://[^/]*"
+"""Those of installed programs. No web page can have one."""
+
 _PRIVATE_SUFFIXES = (".localhost", ".internal")  # No outsider can register a name under these.
 _PORT = re.compile(r":\d*$")
 
@@ -35,7 +38,11 @@ def check_host(exchange: Exchange) -> None:
 def check_origin(exchange: Exchange) -> None:
     """A browser sends a simple POST without asking first. Hiding the reply is not enough: the work must not run."""
     origin = exchange.headers.get("origin")
-    if origin is None or {"*", origin} & set(exchange.gateway.settings.cors_origin):
+    if (
+        origin is None
+        or {"*", origin} & set(exchange.gateway.settings.cors_origin)
+        or re.fullmatch(APP_ORIGINS, origin)
+    ):
         return
     if exchange.gateway.keys.required and exchange.method != "OPTIONS":
         return  # A foreign page has no key.
@@ -56,11 +63,11 @@ def check_key(exchange: Exchange, open_paths: Collection[str] = ()) -> None:
     offered = exchange.offered_keys
     key = offered[0] if offered else None
     try:
-        keys.check(key)
+        exchange.key = keys.check(key)
     except Unauthenticated:
         if len(offered) < 2:
             raise
-        keys.check(key := offered[1])
+        exchange.key = keys.check(key := offered[1])
     exchange.api_key = key
 
 

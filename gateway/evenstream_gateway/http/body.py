@@ -25,7 +25,7 @@ MAX_JSON_VALUES = 300_000
 MAX_INTEGER_DIGITS = 1_000
 
 _INLINE_BYTES = 32 * 1024
-"""Up to this size, a thread's hand-over would cost more than the work."""
+"""Up to this size, a thread's hand-over would cost more than the work, and a body never waits for room."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
@@ -45,7 +45,8 @@ async def _receive(request: Request, exchange: Exchange) -> bytearray:
     max_bytes = exchange.gateway.settings.max_body_bytes
     if exchange.headers.get("content-encoding", "identity").lower() != "identity":
         raise BadRequest("Content-Encoding is not supported. Send the body uncompressed.", code="unsupported_encoding")
-    _check_size(int(exchange.headers.get("content-length", 0)), max_bytes)
+    declared = int(exchange.headers.get("content-length", max_bytes))
+    _check_size(declared, max_bytes)
     body, gauge = bytearray(), JsonGauge()
     while True:
         message = await request.receive()
@@ -55,6 +56,8 @@ async def _receive(request: Request, exchange: Exchange) -> bytearray:
         body += message["body"]
         _check_size(len(body), max_bytes)
         gauge.feed(message["body"])
+        if len(body) > _INLINE_BYTES:  # While this waits, TCP holds the rest back.
+            await exchange.reserve(declared if exchange.has_unread_body else len(body))
         if not exchange.has_unread_body:
             return body
 

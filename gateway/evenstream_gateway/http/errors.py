@@ -22,6 +22,7 @@ _STATUS_BY_KIND: dict[type[EvenstreamError], int] = {
 _STATUS_BY_CODE = {
     "origin_not_allowed": 403,
     "host_not_allowed": 403,
+    "admin_only": 403,
     "method_not_allowed": 405,
     "request_timeout": 408,
     "request_too_large": 413,

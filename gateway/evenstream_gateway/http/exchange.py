@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 from urllib.parse import quote
@@ -10,7 +10,7 @@ from urllib.parse import quote
 from opentelemetry.trace import Tracer
 from starlette.types import Scope, Send
 
-from evenstream._shared.access import ApiKeys, digest
+from evenstream._shared.access import ANYONE, ApiKeys, digest
 from evenstream._shared.telemetry import TRACEPARENT
 from evenstream.errors import EvenstreamError
 from evenstream.metadata import AFFINITY, AUTHORIZATION, REQUEST_ID, bearer_token, request_id_from
@@ -18,12 +18,16 @@ from evenstream_gateway.backends.pool import Backends
 from evenstream_gateway.backends.replica import Metadata
 from evenstream_gateway.http.drain import Drain
 from evenstream_gateway.http.telemetry import METHODS, OTHER, GatewayMetrics, RequestSpan, Summary
+from evenstream_gateway.http.uploads import Uploads
 from evenstream_gateway.settings import GatewaySettings
 
 logger = logging.getLogger("evenstream_gateway.requests")
 
 ErrorBody = Callable[[EvenstreamError], Mapping[str, object]]
 """Writes an error as one dialect's JSON."""
+
+Reload = Callable[[], Awaitable[Mapping[str, list[str]]]]
+"""Rereads the config, and names the models under what became of them. Raises `StartupError`."""
 
 _MAX_LOGGED_PATH_CHARS = 100
 
@@ -38,6 +42,8 @@ class Gateway:
     drain: Drain
     tracer: Tracer | None = None
     metrics: GatewayMetrics = field(default_factory=GatewayMetrics)
+    uploads: Uploads = field(default_factory=Uploads)
+    reload: Reload | None = None
 
 
 class Peer(Protocol):
@@ -63,11 +69,14 @@ class Exchange:
         self.has_unread_body = "transfer-encoding" in self.headers or self.headers.get("content-length", "0") != "0"
         self.api_key: str | None = None
         """Set once it is checked, and so never on a gateway without keys."""
+        self.key = ANYONE
+        """Its name and rights. Guarded routes run only after the check has set it."""
         self.affinity_key: str | None = None
         """The caller's `prompt_cache_key`. Requests with the same one should reach the same replica."""
         self.status: int | None = None
         self.outcome = "ok"
         self.figures: dict[str, int] = {}
+        self._num_reserved_bytes = 0
         self._started = time.monotonic()
         tracer = gateway.tracer if self.method == "POST" else None  # Probes and polls would bury the real work.
         self._span = RequestSpan(tracer, self.headers, scope["scheme"]) if tracer else None
@@ -96,8 +105,20 @@ class Exchange:
     def elapsed_ms(self) -> int:
         return round((time.monotonic() - self._started) * 1000)
 
+    async def reserve(self, num_bytes: int) -> None:
+        """Makes this request's share of --max-uploads-mb `num_bytes`, until it ends. To grow, it may have to wait."""
+        settings, more = self.gateway.settings, num_bytes - self._num_reserved_bytes
+        if more > 0:  # The other half of the body's time is left for sending it.
+            max_bytes = int(settings.max_uploads_mb * 2**20)
+            await self.gateway.uploads.reserve(self.api_key, more, max_bytes, settings.body_timeout_s / 2)
+        elif more < 0:
+            self.gateway.uploads.release(self.api_key, -more)
+        self._num_reserved_bytes = num_bytes
+
     def close(self, route: str | None, log_level: int) -> None:
         """`route` is the pattern that the path matched, if it matched one."""
+        if self._num_reserved_bytes:
+            self.gateway.uploads.release(self.api_key, self._num_reserved_bytes)
         summary = Summary(
             request_id=self.request_id,
             method=self.method if self.method in METHODS else OTHER,
@@ -117,6 +138,8 @@ class Exchange:
         """The only text of the caller's in this line is the path, percent-encoded, and a vetted request id."""
         path = quote(self.path[:_MAX_LOGGED_PATH_CHARS])
         facts = {"outcome": outcome, **self.figures, "total_ms": self.elapsed_ms}
+        if self.api_key:
+            facts["key"] = self.key.name
         details = " ".join(f"{name}={value}" for name, value in facts.items())
         extra = {"request_id": self.request_id, "method": self.method, "path": path, "status": self.status, **facts}
         logger.log(

@@ -14,14 +14,14 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from evenstream.errors import Cancelled, EvenstreamError, TimedOut
-from evenstream_gateway.http.errors import ErrorResponse, unexpected
+from evenstream.errors import EvenstreamError, TimedOut
+from evenstream_gateway.http.errors import ErrorResponse, status_of, unexpected
 from evenstream_gateway.http.exchange import Exchange
 
 logger = logging.getLogger(__name__)
 
 _PLAIN_HEADERS = {"content-type": "application/json"}
-_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
 _UNBUFFERED = {"x-accel-buffering": "no"}  # Else nginx holds back events and keep-alives alike.
 
 
@@ -33,7 +33,10 @@ class HungUp(EvenstreamError):
 
 
 class EventStream(Protocol):
-    """What a dialect's stream sends when the backend has nothing to say, and when it fails."""
+    """What a dialect's stream sends when the backend has nothing to say, and when it fails.
+
+    One that is not made of server-sent events also has a `content_type`.
+    """
 
     def keep_alive(self) -> bytes: ...
 
@@ -55,7 +58,8 @@ class Relay(Response):
 
     def accept(self, headers: Mapping[str, str]) -> None:
         """No refusal can follow, so status 200 may go out. A plain reply holds it back while it can."""
-        self._accepted_headers = {**(_STREAM_HEADERS if self._stream else _PLAIN_HEADERS), **headers}
+        streamed = {"content-type": getattr(self._stream, "content_type", _EVENT_STREAM), "cache-control": "no-cache"}
+        self._accepted_headers = {**(streamed if self._stream else _PLAIN_HEADERS), **headers}
 
     async def write(self, data: bytes) -> None:
         if not self._has_started:
@@ -128,7 +132,7 @@ class Relay(Response):
             await ErrorResponse(self._exchange, error)(scope, receive, self._send)
         elif self._stream:
             await self._finish(self._stream.failure(error))
-        elif isinstance(error, Cancelled):  # It must not be tried again.
+        elif status_of(error) < 500 or isinstance(error, TimedOut):  # To try again unasked would only hide the reason.
             await self._finish(to_json(self._exchange.error_body(error)))
         else:
             # Status 200 is out. Only a broken connection still tells a client to try again.
