@@ -85,6 +85,8 @@ class StartupError(Exception):
 
 DRAINING = "draining"
 """The code of `Unavailable` from a backend that hands its work over on purpose."""
+QUARANTINED = "quarantined"
+"""The code of `Unavailable` for a suspect that must let another go first."""
 
 _BY_STATUS = {kind.status: kind for kind in EvenstreamError.__subclasses__()}
 # A balancer reports a crashed backend as INTERNAL or UNKNOWN, and a server that stops as CANCELLED.

@@ -2,6 +2,9 @@
 
 A backend's output is a pure function of the request, the seed and the token ids so far. So the caller
 needs to keep only those, and any backend with the same weights can go on from them.
+
+A request that has lost two backends comes back as a suspect. A backend starts suspects one at a time, so the
+third loss falls on the request that causes it.
 """
 
 import asyncio
@@ -11,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from evenstream.errors import EvenstreamError, Overloaded, Unavailable, from_rpc_error
+from evenstream.errors import QUARANTINED, EvenstreamError, Overloaded, Unavailable, from_rpc_error
 from evenstream.metadata import REQUEST_ID
 from evenstream.v1.inference_pb2 import GenerateRequest, GenerateResponse, Resume, ResumedChoice
 
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 
 MAX_FAILED_RESUMES = 2
 RETRY_PAUSE_S = 0.1
+RESUME_FAILED = "resume_failed"
 
 
 class Resumption:
@@ -31,6 +35,7 @@ class Resumption:
         self._wait_s = wait_s
         self._clock = clock
         self._received: Resume | None = None
+        self._num_losses = 0
         self._losses_in_a_row = 0
         self._waiting_since: float | None = clock()
 
@@ -39,11 +44,14 @@ class Resumption:
         return self._received is not None and all(choice.finished for choice in self._received.choices)
 
     def next_request(self) -> GenerateRequest:
-        if self._received is None:
+        is_suspect = self._num_losses >= MAX_FAILED_RESUMES
+        if self._received is None and not is_suspect:
             return self._request
         request = GenerateRequest()
         request.CopyFrom(self._request)
-        request.resume.CopyFrom(self._received)
+        request.suspect |= is_suspect
+        if self._received is not None:
+            request.resume.CopyFrom(self._received)
         return request
 
     def record(self, response: GenerateResponse) -> bool:
@@ -52,7 +60,12 @@ class Resumption:
         if self._received is None:
             choices = self._request.resume.choices or [ResumedChoice()] * (self._request.n or 1)
             accepted = response.accepted
-            self._received = Resume(seed=accepted.seed, model_fingerprint=accepted.model_fingerprint, choices=choices)
+            self._received = Resume(
+                seed=accepted.seed,
+                model_fingerprint=accepted.model_fingerprint,
+                choices=choices,
+                prompt_time=accepted.prompt_time,
+            )
             return True
         match response.WhichOneof("event"):
             case "accepted":
@@ -71,11 +84,15 @@ class Resumption:
             raise error
         # Only a backend that died with this request in hand counts against it: the request may be the cause.
         if reached_backend and error.code == Unavailable.default_code:
+            self._num_losses += 1
             self._losses_in_a_row += 1
             self._waiting_since = None
+        elif error.code == QUARANTINED:
+            self._waiting_since = None
+            return
         if self._losses_in_a_row > MAX_FAILED_RESUMES:
             message = f"The backend was lost {self._losses_in_a_row} times in a row while it served this request."
-            raise Unavailable(message, code="resume_failed") from error
+            raise Unavailable(message, code=RESUME_FAILED) from error
         if self._waiting_since is None:
             self._waiting_since = self._clock()
         if self._clock() - self._waiting_since >= self._wait_s:

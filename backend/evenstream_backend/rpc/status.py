@@ -19,6 +19,7 @@ _PHASES = {
     Phase.WAITING: pb.Slot.PHASE_IDLE,
     Phase.PREFILL: pb.Slot.PHASE_READING,
     Phase.DECODE: pb.Slot.PHASE_WRITING,
+    Phase.ENCODE: pb.Slot.PHASE_ENCODING,
     Phase.PAUSED: pb.Slot.PHASE_PAUSED,
 }
 

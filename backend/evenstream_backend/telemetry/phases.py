@@ -11,7 +11,13 @@ FINISH_REASONS = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
-PHASE_LABELS = {Phase.WAITING: "waiting", Phase.PREFILL: "reading", Phase.DECODE: "writing", Phase.PAUSED: "paused"}
+PHASE_LABELS = {
+    Phase.WAITING: "waiting",
+    Phase.PREFILL: "reading",
+    Phase.DECODE: "writing",
+    Phase.PAUSED: "paused",
+    Phase.ENCODE: "encoding",
+}
 GUARDS = {pb.GUARD_LOOP: "loop", pb.GUARD_TOKEN_CAP: "token_cap"}
 
 

@@ -1,6 +1,7 @@
 """Sends the turns of one conversation to one replica, where its prompt is cached."""
 
 import hashlib
+import zlib
 from collections.abc import Sequence
 
 from evenstream.metadata import AFFINITY, AUTHORIZATION
@@ -9,6 +10,7 @@ from evenstream_gateway.backends.replica import Metadata, Replica
 
 START_CHARS = 4096
 START_TOKENS = 1024
+START_PARTS = 8
 """How much of a message or a raw prompt counts as its start."""
 
 MAX_LOAD_RATIO = 1.25
@@ -38,8 +40,13 @@ def _start_of(request: pb.GenerateRequest) -> object:
     """What every later turn repeats. The first question is part of it, since everyone may share a system prompt."""
     if not request.messages:
         return request.prompt[:START_CHARS] or request.prompt_token_ids[:START_TOKENS]
-    question = next((message.content for message in request.messages if message.role == "user"), "")
-    return request.messages[0].content[:START_CHARS], question[:START_CHARS]
+    question = next((message for message in request.messages if message.role == "user"), pb.Message())
+    return *_start_of_message(request.messages[0]), *_start_of_message(question)
+
+
+def _start_of_message(message: pb.Message) -> list[object]:
+    parts = (part.text[:START_CHARS] or zlib.crc32(part.image.data) for part in message.parts[:START_PARTS])
+    return [message.content[:START_CHARS], *parts]
 
 
 def _digest(*parts: object) -> str:

@@ -71,12 +71,19 @@ class Catalog:
         raise NotFound(f"{problem}. Choose one of: {_names(candidates)}.", field="model", code="model_not_found")
 
     def _named(self, name: str | None) -> ServedModel | None:
-        return self.offers.get(name or "") or self._by_alias.get(name or "")
+        by_name = self._by_alias | self.offers
+        loose = (offer for known, offer in by_name.items() if _loosely(known) == _loosely(name or ""))
+        return by_name.get(name or "") or next(loose, None)
 
     def _add(self, offer: ServedModel, replica: Replica) -> None:
         listed = self.offers.setdefault(offer.name, offer)
         if listed.parent == offer.parent:
             listed.replicas.append(replica)
+
+
+def _loosely(name: str) -> str:
+    """Ollama's clients add a tag to a name, and ignore its case."""
+    return name.lower().removesuffix(":latest")
 
 
 def _unable(problem: str, able: list[ServedModel]) -> BadRequest:

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
@@ -47,9 +48,10 @@ class Replica:
         self,
         address: str,
         tls: ClientTls | None,
-        metadata: Metadata,
+        metadata: Iterable[tuple[str, str]],
         on_change: Callable[[], None],
         on_demand: OnDemand | None = None,
+        gone_after_s: float = math.inf,
     ) -> None:
         self.address = address
         self.on_demand = on_demand
@@ -58,6 +60,9 @@ class Replica:
         self.channel = open_async_channel(address, tls)
         self.stub = InferenceServiceStub(self.channel)
         self.ready = False
+        self.is_retired = False
+        self.is_gone = False
+        """It has been down for `gone_after_s`, and nobody here will start it."""
         self.last_status: pb.GetStatusResponse | None = None
         """From when it last became ready. It outlives the backend, so a restarting model keeps its name."""
         self.problem: str | None = "It has not answered yet."
@@ -65,6 +70,8 @@ class Replica:
         self._metadata = metadata
         self._on_change = on_change
         self._has_warned = False
+        self._gone_after_s = gone_after_s
+        self._gone_at = math.inf
         self._quiet_until = asyncio.get_running_loop().time() + _QUIET_START_S
 
     @property
@@ -88,11 +95,23 @@ class Replica:
         call.add_done_callback(self._forget)
         return call
 
-    async def status(self) -> pb.GetStatusResponse:
+    async def status(self, metadata: Metadata = (), *, own_only: bool = False) -> pb.GetStatusResponse:
+        """As the caller with this metadata may see it, or else the gateway."""
+        request, metadata = pb.GetStatusRequest(own_only=own_only), metadata or tuple(self._metadata)
         try:
-            return await self.stub.GetStatus(pb.GetStatusRequest(), metadata=self._metadata, timeout=_ANSWER_TIMEOUT_S)
+            return await self.stub.GetStatus(request, metadata=metadata, timeout=_ANSWER_TIMEOUT_S)
         except grpc.RpcError as failure:
             raise from_rpc_error(failure) from None
+
+    async def cancel(self, request: pb.CancelRequest, metadata: Metadata) -> int:
+        """One that is not ready is asked too, since it may be draining. If it is down, it runs nothing."""
+        try:
+            reply: pb.CancelResponse = await self.stub.Cancel(request, metadata=metadata, timeout=_ANSWER_TIMEOUT_S)
+        except grpc.RpcError as failure:
+            if self.ready:
+                raise from_rpc_error(failure) from None
+            return 0
+        return reply.num_cancelled
 
     async def watch(self) -> None:
         """Keeps `ready` true to the facts, for ever. While the backend serves, this sleeps on one open call.
@@ -106,7 +125,12 @@ class Replica:
             try:
                 await self._watch_while_serving()
             except EvenstreamError as error:
+                if self.ready and not self.on_demand:
+                    self._gone_at = clock() + self._gone_after_s
                 self._went_down(error, quietly=self.last_status is None and clock() < self._quiet_until)
+            if clock() >= self._gone_at:
+                self.is_gone, self._gone_at = True, math.inf
+                self._on_change()
             await asyncio.sleep(started + _RECHECK_S - clock())
 
     async def _watch_while_serving(self) -> None:
@@ -128,6 +152,7 @@ class Replica:
     def _came_up(self, status: pb.GetStatusResponse) -> None:
         logger.info("Backend %s serves %r.", self.address, status.model.name)
         self.ready, self.last_status, self.problem, self._has_warned = True, status, None, False
+        self.is_gone = False
         self._on_change()
 
     def _went_down(self, error: EvenstreamError, *, quietly: bool) -> None:
