@@ -1,0 +1,1 @@
+"""What outlives a process: usage, files, batches and shared responses, in SQLite or PostgreSQL."""
