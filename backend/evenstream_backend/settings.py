@@ -1,6 +1,7 @@
 """The backend's settings. Importing this module needs none of the backend's libraries."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -112,6 +113,13 @@ class BackendSettings(SharedSettings):
     min_p: float | None = Field(
         None, ge=0, le=1, description="For a request that gives none. Default: the model's, else 0."
     )
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("EVENSTREAM_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    xdg_cache = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (xdg_cache if xdg_cache.is_absolute() else Path.home() / ".cache") / "evenstream"
 
 
 def split_adapter(spec: str) -> tuple[str, Path]:

@@ -18,6 +18,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from evenstream_backend.settings import cache_dir
+
 _ENTRY = "entry.json"
 _LOCK = "lock"
 _ABANDONED_AFTER_S = 24 * 3600
@@ -69,13 +71,6 @@ class CachedModel:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.folder / _ENTRY)
-
-
-def cache_dir() -> Path:
-    if chosen := os.environ.get("EVENSTREAM_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    xdg_cache = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (xdg_cache if xdg_cache.is_absolute() else Path.home() / ".cache") / "evenstream"
 
 
 def models_dir() -> Path:

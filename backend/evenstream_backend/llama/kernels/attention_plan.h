@@ -1,0 +1,139 @@
+// Reads a pass's mask once, for all layers: which cells of the pool each token sees, and which tokens see them
+// together.
+//
+// A token meets its cells in the order of their positions, in blocks that begin at multiples of BLOCK. So its sums are
+// the same wherever its cells lie, and whoever shares the pass.
+#pragma once
+
+#include <deque>
+
+#include "simd.h"
+#include "team.h"
+
+namespace evenstream {
+
+constexpr int BLOCK = 4 * LANES; // Cells that are read together.
+
+class AttentionPlan {
+  public:
+    // A token sees the cells from `start` to `end` of a list, which tokens of one sequence share.
+    struct View {
+        const std::vector<int>* cells;
+        int start, end;
+    };
+    // Neighbouring tokens that meet the same block, at `start` in their lists.
+    struct Step {
+        const int* cells;
+        int start, first_token, num_tokens;
+    };
+    // Neighbouring tokens whose lists begin alike: a chunk of a prompt, or streams that share a prefix.
+    struct Group {
+        int first_token, num_tokens;
+        std::vector<Step> steps;
+    };
+    std::vector<View> views;
+    std::vector<Group> groups; // The longest to compute first.
+
+    // Without `positions`, as in an encoder, the cells are in order already.
+    AttentionPlan(const ggml_tensor* mask, int num_tokens, const int32_t* positions, int max_group)
+        : positions(positions) {
+        for (int token = 0; token < num_tokens; token++) add_view(row_of<Half>(mask, token), mask->ne[0]);
+        for (auto& list : lists) list.resize(divide_up(list.size(), BLOCK) * BLOCK, list.empty() ? 0 : list.back());
+        for (int token = 0; token < num_tokens; token++) {
+            if (token && groups.back().num_tokens < max_group && share_block(token - 1, token, 0))
+                groups.back().num_tokens++;
+            else
+                groups.push_back({token, 1, {}});
+        }
+        for (auto& group : groups) add_steps(group);
+        std::stable_sort(groups.begin(), groups.end(), [](auto& a, auto& b) {
+            return a.steps.size() * a.num_tokens > b.steps.size() * b.num_tokens;
+        });
+    }
+
+  private:
+    static constexpr Half HIDDEN = 0xFC00; // Minus infinity.
+    const int32_t* positions;
+    std::deque<std::vector<int>> lists;
+    std::vector<uint32_t> seen, listed; // A bit for each cell: this token's, and the last list's.
+    int num_padding = 0;                // At the start of the last list.
+
+    int position(int cell) const { return positions ? positions[cell] : cell; }
+    bool is_seen(int cell) const { return seen[cell / 32] >> cell % 32 & 1; }
+
+    // Returns how many cells the token sees.
+    int read_mask(const Half* mask, int num_cells) {
+        seen.assign(divide_up(num_cells, 32), 0);
+        int cell = 0, count = 0;
+        for (; cell + 32 <= num_cells; cell += 32) {
+            __m256i hidden = _mm256_set1_epi16(HIDDEN), low = _mm256_cmpeq_epi16(load<__m256i>(mask + cell), hidden);
+            __m256i both = _mm256_packs_epi16(low, _mm256_cmpeq_epi16(load<__m256i>(mask + cell + 16), hidden));
+            seen[cell / 32] = ~_mm256_movemask_epi8(_mm256_permute4x64_epi64(both, 0xD8));
+        }
+        for (; cell < num_cells; cell++) seen[cell / 32] |= uint32_t(mask[cell] != HIDDEN) << cell % 32;
+        for (uint32_t word : seen) count += __builtin_popcount(word);
+        return count;
+    }
+
+    // The cells that the token sees and the last list lacks, by position.
+    std::vector<int> unlisted() const {
+        std::vector<int> cells;
+        for (size_t word = 0; word < seen.size(); word++)
+            for (uint32_t bits = seen[word] & ~listed[word]; bits; bits &= bits - 1)
+                cells.push_back(32 * word + __builtin_ctz(bits));
+        auto is_earlier = [&](int a, int b) { return position(a) < position(b); };
+        if (!std::is_sorted(cells.begin(), cells.end(), is_earlier))
+            std::stable_sort(cells.begin(), cells.end(), is_earlier);
+        return cells;
+    }
+
+    void add_view(const Half* mask, int num_cells) {
+        int num_seen = read_mask(mask, num_cells);
+        if (!lists.empty() && extend_list(num_seen)) return;
+        listed.assign(seen.size(), 0);
+        auto& list = lists.emplace_back(unlisted());
+        num_padding = positions && num_seen ? position(list[0]) % BLOCK : 0;
+        list.insert(list.begin(), num_padding, num_seen ? list[0] : 0);
+        listed = seen;
+        views.push_back({&list, num_padding, (int)list.size()});
+    }
+
+    // Whether the token sees the end of the last list, and otherwise only later positions.
+    bool extend_list(int num_seen) {
+        auto& list = lists.back();
+        int start = num_padding, num_listed = 0;
+        for (size_t word = 0; word < seen.size(); word++) num_listed += __builtin_popcount(seen[word] & listed[word]);
+        while (num_listed && !is_seen(list[start])) start++;
+        if (!num_listed || start + num_listed != (int)list.size()) return false;
+        std::vector<int> added = unlisted();
+        if (!added.empty() && position(added[0]) < position(list.back())) return false;
+        list.insert(list.end(), added.begin(), added.end());
+        for (int cell : added) listed[cell / 32] |= 1u << cell % 32;
+        views.push_back({&list, start, start + num_seen});
+        return true;
+    }
+
+    bool share_block(int a, int b, size_t start) const {
+        auto &ours = *views[a].cells, &theirs = *views[b].cells;
+        return &ours == &theirs || (start < std::min(ours.size(), theirs.size()) &&
+                                    !memcmp(&ours[start], &theirs[start], sizeof(int) * BLOCK));
+    }
+
+    void add_steps(Group& group) {
+        int first = group.first_token, last = first + group.num_tokens - 1, end = 0;
+        for (int token = first; token <= last; token++) end = std::max(end, views[token].end);
+        for (int start = 0; start < end; start += BLOCK) {
+            bool is_open = false;
+            for (int token = first; token <= last; token++) {
+                bool meets = views[token].start < start + BLOCK && start < views[token].end;
+                if (meets && is_open && share_block(token - 1, token, start))
+                    group.steps.back().num_tokens++;
+                else if (meets)
+                    group.steps.push_back({views[token].cells->data() + start, start, token, 1});
+                is_open = meets;
+            }
+        }
+    }
+};
+
+} // namespace evenstream
