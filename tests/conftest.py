@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 
 import pytest
 
@@ -10,11 +11,16 @@ from tests.support.servers import Server
 KEPT_VARIABLES = {"EVENSTREAM_THREADS"}
 
 
-def pytest_configure():
+def pytest_configure(config):
     """A developer's own settings and proxies must not reach the servers and clients under test."""
     for name in os.environ.keys() - KEPT_VARIABLES:
         if name.startswith(("EVENSTREAM_", "OPENAI_")):
             del os.environ[name]
+    state = tempfile.TemporaryDirectory(prefix="evenstream-state-")
+    config.add_cleanup(state.cleanup)
+    os.environ["XDG_STATE_HOME"] = state.name
+    if "PYTEST_XDIST_WORKER" in os.environ:  # Compute threads spin, so two servers must not both take every core.
+        os.environ.setdefault("EVENSTREAM_THREADS", "1")
     # Proxies stay for the model's download, and are skipped for loopback.
     others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", "localhost", others]))

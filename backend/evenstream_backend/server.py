@@ -58,8 +58,8 @@ _GIL_SWITCH_S = 0.001
 """The engine waits this long for the GIL each time that a busy worker thread has it."""
 
 
-def run(settings: BackendSettings) -> None:
-    keys = ApiKeys.from_settings(settings)
+def run(settings: BackendSettings, keys: ApiKeys | None = None) -> None:
+    keys = keys or ApiKeys.from_settings(settings)
     credentials = _credentials(settings)
     _check_early(settings)
     keys.warn_if_exposed(settings.host, settings.grpc_port)

@@ -19,13 +19,16 @@ from evenstream import Client, EvenstreamError
 PROGRAM = [sys.executable, "-m", "evenstream_cli"]
 START_TIMEOUT_S = 280  # The first start downloads and imports the starter model.
 
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_NUM_PORTS = 17_000 // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+"""Each worker has a range of its own, since a port stays free until its server has loaded."""
 _ports_given = set()
 
 
 def free_port(count=1):
     """The first of `count` free ports in a row, below the range from which outgoing connections take theirs."""
     while True:
-        first = random.SystemRandom().randrange(15_000, 32_000)
+        first = 15_000 + _WORKER * _NUM_PORTS + random.SystemRandom().randrange(_NUM_PORTS - count)
         ports = set(range(first, first + count))
         with contextlib.suppress(OSError):
             for port in ports:
@@ -129,7 +132,8 @@ class Server(Process):
             flags = ["--port", self.port, *flags]
         if command != "gateway":
             flags = ["--grpc-port", self.grpc_port, *flags]
-        super().__init__([*PROGRAM, command, *flags], env)
+        own_state = {"XDG_STATE_HOME": tempfile.mkdtemp(dir=os.environ.get("XDG_STATE_HOME"))}
+        super().__init__([*PROGRAM, command, *flags], own_state | (env or {}))
 
     def is_ready(self):
         try:

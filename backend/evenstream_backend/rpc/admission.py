@@ -4,12 +4,14 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from evenstream.errors import BadRequest, Overloaded
 from evenstream_backend.engine.sequence import Caller
+from evenstream_backend.request import Priority
 
 _RESERVE = 0.25
-"""Places beyond the queue, as a share of it, for callers who have nothing here yet."""
+"""Places beyond the queue, as a share of it, for callers who have little here, so that no flood shuts them out."""
 _MAX_RETRY_AFTER_S = 60
 _NUM_TIMED = 32
 
@@ -20,7 +22,9 @@ class Admission:
     def __init__(self, num_slots: int, max_queue: int) -> None:
         self._num_slots = num_slots
         self._max_queue = max_queue
-        self._by_caller: Counter[Caller] = Counter()
+        self._held: Counter[Caller | str] = Counter()
+        """By caller, and by tenant."""
+        self._num_resumes_over = 0
         self.num_held = 0
         self._service_s: deque[float] = deque(maxlen=_NUM_TIMED)
 
@@ -29,23 +33,30 @@ class Admission:
         capacity = self._num_slots + self._max_queue
         if num_choices > capacity:
             raise BadRequest(f"n is {num_choices}, but this server holds {capacity} choices at most.", field="n")
-        if is_resume:
-            capacity *= 2  # Another replica admitted it, and its caller is in the middle of an answer.
-        elif caller not in self._by_caller:
-            capacity += int(self._max_queue * _RESERVE)  # One caller's flood must not shut the others out.
-        if self.num_held + num_choices > capacity:
+        is_over = self.num_held + num_choices > capacity
+        if is_resume:  # Another replica admitted it, and its caller is in the middle of an answer.
+            room = 2 * capacity - self.num_held
+        elif reserve := self._reserve_for(caller, num_choices):
+            room = capacity + reserve - (self.num_held - self._num_resumes_over)
+        else:
+            room = capacity - self.num_held
+        if num_choices > room:
             message = f"The queue is full: {self._num_slots} requests are running and {self._max_queue} may wait."
             raise Overloaded(f"{message} Try again later.", retry_after_s=self.retry_after_s(num_choices))
 
-        self._by_caller[caller] += num_choices
-        self.num_held += num_choices
+        self._hold(caller, num_choices, is_resume and is_over)
         try:
             yield
         finally:
-            self.num_held -= num_choices
-            self._by_caller[caller] -= num_choices
-            if not self._by_caller[caller]:
-                del self._by_caller[caller]
+            self._hold(caller, -num_choices, is_resume and is_over)
+
+    def for_priority(self, priority: Priority) -> "Admission":
+        """Work that runs only on spare capacity is counted apart, so that it takes no place from anyone."""
+        return self._idle if priority is Priority.IDLE else self
+
+    @cached_property
+    def _idle(self) -> "Admission":
+        return Admission(self._num_slots, self._max_queue)
 
     def note_service(self, seconds: float) -> None:
         """How long a choice held its slot."""
@@ -55,3 +66,20 @@ class Admission:
         """When the recent pace will have freed a round of slots, or this many places if that is more."""
         service_s = sum(self._service_s) / len(self._service_s) if self._service_s else 1
         return min(max(math.ceil(service_s * max(num_choices / self._num_slots, 1)), 1), _MAX_RETRY_AFTER_S)
+
+    def _reserve_for(self, caller: Caller, num_choices: int) -> int:
+        """Keys come first, since a caller can make up any number of users."""
+        reserve = int(self._max_queue * _RESERVE)
+        if self._held[caller.tenant] + num_choices <= max(reserve // 4, 1):
+            return reserve
+        if caller in self._held:
+            return 0
+        return reserve // 2 if caller.tenant else reserve
+
+    def _hold(self, caller: Caller, count: int, is_resume_over: bool) -> None:
+        self.num_held += count
+        self._num_resumes_over += count * is_resume_over
+        for holder in caller, caller.tenant:
+            self._held[holder] += count
+            if not self._held[holder]:
+                del self._held[holder]

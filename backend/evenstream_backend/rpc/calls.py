@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 import grpc
 
-from evenstream._shared.access import ApiKeys, digest
+from evenstream._shared.access import ApiKeys, Key
+from evenstream._shared.key_file import hash_of
 from evenstream.errors import EvenstreamError, Internal, Unauthenticated, to_status
 from evenstream.metadata import AUTHORIZATION, bearer_token
 
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext
 
 _OPEN_PREFIX = "/grpc.health.v1.Health/"
+_MONITORING = ("/GetStatus", "/GetMetrics")
 
 
 class KeyInterceptor(grpc.aio.ServerInterceptor):
@@ -29,9 +31,10 @@ class KeyInterceptor(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
+        method, metadata = handler_call_details.method, _as_dict(handler_call_details.invocation_metadata)
         try:
-            if not handler_call_details.method.startswith(_OPEN_PREFIX):
-                self._keys.check(bearer_token(_as_dict(handler_call_details.invocation_metadata).get(AUTHORIZATION)))
+            if not method.startswith(_OPEN_PREFIX):
+                key_of(self._keys, metadata, only_monitors=method.endswith(_MONITORING))
         except Unauthenticated as error:
             return _refusal(error)
         return await continuation(handler_call_details)
@@ -41,10 +44,14 @@ def metadata_of(context: "Context[Any, Any]") -> dict[str, str]:
     return _as_dict(context.invocation_metadata())
 
 
+def key_of(keys: ApiKeys, metadata: Mapping[str, str], *, only_monitors: bool = False) -> Key:
+    return keys.check_rpc(bearer_token(metadata.get(AUTHORIZATION)), only_monitors=only_monitors)
+
+
 def tenant_of(metadata: Mapping[str, str]) -> str:
     """Callers with different keys share no cache. A backend with no keys of its own still tells them apart."""
     key = bearer_token(metadata.get(AUTHORIZATION))
-    return digest(key) if key else ""
+    return hash_of(key) if key else ""
 
 
 @asynccontextmanager

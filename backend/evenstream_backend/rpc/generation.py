@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence as Run
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from evenstream.errors import BadRequest, Overloaded, TimedOut
 from evenstream.v1 import inference_pb2 as pb
+from evenstream_backend.cancellation import check_cancelled
 from evenstream_backend.engine.loop import EngineLoop
 from evenstream_backend.engine.sequence import Caller, Sequence, SequenceGroup
 from evenstream_backend.loading.generator import Generator
@@ -49,8 +50,12 @@ class JobMaker:
             adapter=message.adapter,
             scores_prompt=message.prompt_logprobs,
             priority=read_priority(message),
+            prefill_only=message.prefill_only,
+            cache_group=call.key.group or "",
+            max_running=call.key.max_running,
         )
         for index, choice in enumerate(resumed):
+            check_cancelled()
             if not choice.finished:
                 constraint, parser = prepared.start(index)
                 listener = ChoiceListener(index, parser, vocabulary, route, capped=prepared.capped)
@@ -88,6 +93,7 @@ class JobMaker:
 
     def _replay(self, sequence: Sequence, choice: pb.ResumedChoice, field: str) -> None:
         for token in read_token_ids(field, choice.token_ids, self.model.info.vocabulary_size):
+            check_cancelled()
             if sequence.ending:
                 raise BadRequest(f"{field} goes on after the answer's end. Send it as it was received.", field=field)
             sequence.append(token)
@@ -108,8 +114,9 @@ class Generation(Service):
 
     async def generate(self, message: pb.GenerateRequest, call: Call, context: "Context[Any, Any]") -> None:
         caller, outbox = Caller(call.tenant, message.user), OutputCollector()
-        with self._admission.place(caller, read_num_choices(message), is_resume=call.is_resume):
-            job, accepted = await self._workers.run(message, self._jobs.make, message, call, outbox)
+        admission = self._admission.for_priority(read_priority(message))
+        with admission.place(caller, read_num_choices(message), is_resume=call.is_resume):
+            job, accepted = await self._workers.run(message, self._jobs.make, message, call, outbox, tenant=call.tenant)
             await context.write(pb.GenerateResponse(accepted=accepted))
             self.loop.submit(job)
             try:
@@ -130,19 +137,24 @@ class Generation(Service):
                 message.text, parse_special=message.parse_special, add_bos=message.add_special
             )
         parts = {name: getattr(message, name) for name in ("messages", "tools", "chat_template_kwargs")}
-        return preparer.tokenize_chat(read_chat(pb.GenerateRequest(**parts)))
+        chat = read_chat(pb.GenerateRequest(**parts, continue_final_message=message.continue_final_message))
+        opens_turn = message.add_generation_prompt or not message.HasField("add_generation_prompt")
+        return preparer.tokenize_chat(replace(chat, add_generation_prompt=opens_turn))
 
-    def describe(self) -> pb.GetStatusResponse:
-        status = describe_engine(self._model.engine)
+    def describe(self, viewer: str | None = None) -> pb.GetStatusResponse:
+        status = describe_engine(self._model.engine, viewer)
         status.limits.max_queue = self._settings.max_queue
         return status
 
     async def _stream(self, job: SequenceGroup, outbox: OutputCollector, context: "Context[Any, Any]") -> None:
         timeout_s, num_open = self._settings.slow_reader_timeout_s, len(job.sequences)
+        has_written = False
         while num_open:
             response = await outbox.take(_PROGRESS_S)
             if response is None:
                 response = pb.GenerateResponse(progress=describe_progress(self._model.engine, job))
+            elif not has_written and response.HasField("delta"):
+                response.delta.cached_tokens, has_written = job.num_cached or 0, True
             elif response.HasField("finished"):
                 timings = response.finished.timings
                 self._admission.note_service((timings.prompt_ms + timings.generation_ms) / 1000)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from collections.abc import Sequence as Run
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Protocol
 
 from evenstream.errors import EvenstreamError, Internal
@@ -127,6 +128,7 @@ class _Delta:
     pieces: list[Piece] = field(default_factory=list)
     logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)
     prompt_logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)
+    end_logprobs: tuple[int, Logprobs] | None = None
     gaps_s: list[float] = field(default_factory=list)
     first_token_at: float | None = None
 
@@ -146,11 +148,14 @@ class _Delta:
                 if not delta.tool_calls or delta.tool_calls[-1].index != piece.index:
                     delta.tool_calls.add(index=piece.index, id=piece.id, name=piece.name)
                 delta.tool_calls[-1].arguments += piece.arguments
-        for scored, into in ((self.logprobs, delta.logprobs), (self.prompt_logprobs, delta.prompt_logprobs)):
-            for token, logprobs in scored:
-                top = [self._logprob(*other) for other in logprobs.top]
-                into.add(chosen=self._logprob(token, logprobs.chosen), top=top)
+        delta.logprobs.extend(starmap(self._scored, self.logprobs))
+        delta.prompt_logprobs.extend(starmap(self._scored, self.prompt_logprobs))
+        if self.end_logprobs:
+            delta.end_logprobs.CopyFrom(self._scored(*self.end_logprobs))
         return response
+
+    def _scored(self, token: int, logprobs: Logprobs) -> pb.TokenLogprobs:
+        return pb.TokenLogprobs(chosen=self._logprob(token, logprobs.chosen), top=starmap(self._logprob, logprobs.top))
 
     def _logprob(self, token: int, logprob: float) -> pb.Logprob:
         return pb.Logprob(token_id=token, piece=self.token_pieces[token], logprob=logprob)
@@ -198,9 +203,11 @@ class ChoiceListener:
 
     def take(self, token: int, logprobs: Logprobs | None) -> bool:
         self._delta.tokens.append(token)
-        if logprobs is not None:
-            self._delta.logprobs.append((token, logprobs))
-        if token not in self._vocabulary.end_ids:
+        if token in self._vocabulary.end_ids:
+            self._delta.end_logprobs = logprobs and (token, logprobs)
+        else:
+            if logprobs is not None:
+                self._delta.logprobs.append((token, logprobs))
             self._delta.pieces += self._parser.feed(token)
         return self._parser.stop is not None
 
@@ -241,7 +248,7 @@ class ChoiceListener:
         self.forget()
 
         def deliver() -> None:
-            if delta.tokens:
+            if delta.tokens or delta.prompt_logprobs:
                 route.outbox.put(delta)
             if last := error or (end and end.finished and _Finished(end.finished)):
                 route.outbox.put(last)

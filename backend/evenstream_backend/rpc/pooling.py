@@ -11,12 +11,14 @@ import numpy as np
 from evenstream import limits
 from evenstream.errors import BadRequest
 from evenstream.v1 import inference_pb2 as pb
+from evenstream_backend.cancellation import check_cancelled
 from evenstream_backend.engine.loop import EngineLoop
 from evenstream_backend.engine.sequence import Caller
 from evenstream_backend.loading.pooler import Pooler
 from evenstream_backend.pooling.batcher import PoolingJob, Vectors
+from evenstream_backend.request import Priority
 from evenstream_backend.rpc.admission import Admission
-from evenstream_backend.rpc.requests import check_count, read_token_ids
+from evenstream_backend.rpc.requests import check_count, read_priority, read_token_ids
 from evenstream_backend.rpc.servicer import Service
 from evenstream_backend.rpc.status import describe_batcher
 from evenstream_backend.rpc.tracker import Call
@@ -56,7 +58,9 @@ class Pooling(Service):
                 response.embeddings.add(values=vector.tolist())
             return response
 
-        return respond() if len(vectors) <= _FEW_VECTORS else await self._workers.run(message, respond)
+        return (
+            respond() if len(vectors) <= _FEW_VECTORS else await self._workers.run(message, respond, tenant=call.tenant)
+        )
 
     async def rerank(self, message: pb.RerankRequest, call: Call) -> pb.RerankResponse:
         if self.info.task != pb.TASK_RERANK:
@@ -70,18 +74,20 @@ class Pooling(Service):
         tokens = self._model.inputs.tokenize(message.text, parse_special=message.parse_special)
         return self._model.inputs.enclose(tokens) if message.add_special else tokens
 
-    def describe(self) -> pb.GetStatusResponse:
-        status = describe_batcher(self._model.batcher)
+    def describe(self, viewer: str | None = None) -> pb.GetStatusResponse:
+        status = describe_batcher(self._model.batcher, viewer)
         status.limits.max_queue = self._max_queue
         return status
 
     async def _pool(self, message: Message, read: Callable[[Message], list[list[int]]], call: Call) -> Vectors:
         check_count("user", message.user, limits.MAX_LABEL_CHARS, "characters")
         caller = Caller(call.tenant, message.user)
-        with self._admission.place(caller, 1):
-            inputs = (
-                read(message) if message.ByteSize() <= _FEW_BYTES else await self._workers.run(message, read, message)
-            )
+        priority = read_priority(message) if isinstance(message, pb.EmbedRequest) else Priority.NORMAL
+        with self._admission.for_priority(priority).place(caller, 1):
+            if message.ByteSize() <= _FEW_BYTES:
+                inputs = read(message)
+            else:
+                inputs = await self._workers.run(message, read, message, tenant=call.tenant)
             job = PoolingJob(call.request_id, inputs, caller, Future())
             self.loop.submit(job)
             try:
@@ -97,6 +103,7 @@ class Pooling(Service):
         _check_batch("inputs", len(message.inputs))
         inputs = []
         for index, given in enumerate(message.inputs):
+            check_cancelled()
             field = f"inputs[{index}]"
             if bool(given.text) == bool(given.token_ids):
                 raise BadRequest(f"{field} must hold text or token ids: it has both or is empty.", field=field)

@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Iterable, Sequence, Sized
+from datetime import datetime
 from typing import Any, TypeVar, cast, get_args
 
 from google.protobuf.struct_pb2 import Struct, Value
@@ -10,9 +11,11 @@ from google.protobuf.struct_pb2 import Struct, Value
 from evenstream import limits
 from evenstream.errors import BadRequest
 from evenstream.v1 import inference_pb2 as pb
+from evenstream_backend.cancellation import check_cancelled
 from evenstream_backend.request import (
     Chat,
     FormatKind,
+    Image,
     Infill,
     Message,
     Priority,
@@ -21,6 +24,7 @@ from evenstream_backend.request import (
     ResponseFormat,
     Role,
     SamplingParams,
+    TextInput,
     Tool,
     ToolCall,
     ToolMode,
@@ -31,6 +35,7 @@ T = TypeVar("T")
 _ROLES: dict[str, Role] = {**{role: role for role in get_args(Role)}, "developer": "system"}
 _PRIORITIES = {
     pb.PRIORITY_UNSPECIFIED: Priority.NORMAL,
+    pb.PRIORITY_IDLE: Priority.IDLE,
     pb.PRIORITY_LOW: Priority.LOW,
     pb.PRIORITY_NORMAL: Priority.NORMAL,
     pb.PRIORITY_HIGH: Priority.HIGH,
@@ -42,10 +47,12 @@ _TOOL_MODES = {
     pb.ToolChoice.MODE_REQUIRED: ToolMode.REQUIRED,
 }
 _CLOSES = {pb.JSON_OVERFLOW_UNSPECIFIED: False, pb.JSON_OVERFLOW_CUT: False, pb.JSON_OVERFLOW_CLOSE: True}
+_CHAT_FIELDS = ("tools", "chat_template_kwargs", "reasoning_effort", "reasoning_budget", "continue_final_message")
 _JSON_KINDS = (FormatKind.JSON_OBJECT, FormatKind.JSON_SCHEMA)
 
 
-def read_request(message: pb.GenerateRequest, vocabulary_size: int) -> Request:
+def read_request(message: pb.GenerateRequest, vocabulary_size: int, defaults: SamplingParams | None = None) -> Request:
+    """`defaults` holds the model's values for the sampling fields that are unset."""
     check_count("stop", message.stop, limits.MAX_STOPS)
     for index, stop in enumerate(message.stop):
         check_count(f"stop[{index}]", stop, limits.MAX_STOP_CHARS, "characters")
@@ -53,11 +60,13 @@ def read_request(message: pb.GenerateRequest, vocabulary_size: int) -> Request:
     check_count("cache_salt", message.cache_salt, limits.MAX_LABEL_CHARS, "characters")
     return Request(
         prompt=_read_prompt(message, vocabulary_size),
-        sampling=_read_sampling(message, vocabulary_size),
+        sampling=_read_sampling(message, vocabulary_size, defaults or SamplingParams()),
         max_tokens=_optional(message, "max_tokens", None, 1),
         num_choices=read_num_choices(message),
         stops=tuple(stop for stop in message.stop if stop),
         response_format=_read_format(message),
+        truncate_prompt_tokens=_read_truncation(message),
+        prefill_only=message.prefill_only,
     )
 
 
@@ -65,12 +74,16 @@ def read_num_choices(message: pb.GenerateRequest) -> int:
     return _optional(message, "n", 1, 1, limits.MAX_CHOICES)
 
 
-def read_priority(message: pb.GenerateRequest) -> Priority:
+def read_priority(message: pb.GenerateRequest | pb.EmbedRequest) -> Priority:
     return _one_of("priority", message.priority, _PRIORITIES)
 
 
 def read_chat(message: pb.GenerateRequest) -> Chat:
     check_count("messages", message.messages, limits.MAX_MESSAGES)
+    num_parts = sum(len(turn.parts) + len(turn.tool_calls) for turn in message.messages)
+    check_count("messages", range(num_parts), limits.MAX_PARTS, "parts and tool calls")
+    kwargs_bytes = range(message.chat_template_kwargs.ByteSize())
+    check_count("chat_template_kwargs", kwargs_bytes, limits.MAX_TEMPLATE_KWARGS_BYTES, "bytes")
     tools = _read_tools(message.tools)
     mode, named = _one_of("tool_choice.mode", message.tool_choice.mode, _TOOL_MODES), message.tool_choice.name
     if named and all(tool.name != named for tool in tools):
@@ -89,6 +102,9 @@ def read_chat(message: pb.GenerateRequest) -> Chat:
         reasoning_effort=_one_of("reasoning_effort", effort, efforts) if effort else None,
         reasoning_budget=_optional(message, "reasoning_budget", None, 0),
         template_kwargs=_read_struct(message.chat_template_kwargs),
+        continue_final_message=message.continue_final_message,
+        truncate_history=message.truncate_history,
+        time=_read_time(message.resume.prompt_time),
     )
 
 
@@ -117,7 +133,7 @@ def _read_prompt(message: pb.GenerateRequest, vocabulary_size: int) -> Chat | In
     if message.messages:
         return read_chat(message)
     for field, _ in message.ListFields():
-        if field.name in ("tools", "chat_template_kwargs", "reasoning_effort", "reasoning_budget"):
+        if field.name in _CHAT_FIELDS:
             raise BadRequest(f"{field.name} needs a chat template: send messages, not a prompt.", field=field.name)
     if message.HasField("prompt"):
         return Infill(message.prompt, message.suffix) if message.HasField("suffix") else message.prompt
@@ -125,18 +141,45 @@ def _read_prompt(message: pb.GenerateRequest, vocabulary_size: int) -> Chat | In
 
 
 def _read_message(message: pb.Message, field: str) -> Message:
+    check_cancelled()
     role = _one_of(f"{field}.role", message.role, _ROLES)
     if message.tool_calls and role != "assistant":
         raise BadRequest(f"{field}.tool_calls belongs in an assistant message.", field=f"{field}.tool_calls")
     check_count(f"{field}.tool_calls", message.tool_calls, limits.MAX_TOOLS)
     calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
-    return Message(role, message.content, message.name, message.reasoning_content, calls, message.tool_call_id)
+    parts = tuple(
+        Image(part.image.data, part.image.low_detail) if part.HasField("image") else part.text for part in message.parts
+    )
+    return Message(role, message.content, message.name, message.reasoning_content, calls, message.tool_call_id, parts)
+
+
+def _read_time(text: str) -> datetime | None:
+    try:
+        return datetime.fromisoformat(text) if text else None
+    except ValueError:
+        raise BadRequest("resume.prompt_time must be as `accepted` gave it.", field="resume.prompt_time") from None
+
+
+def _read_truncation(message: pb.GenerateRequest) -> int | None:
+    if message.truncate_prompt_tokens == -1:
+        return -1
+    return _optional(message, "truncate_prompt_tokens", None, 1)
+
+
+def _read_tool(message: pb.Tool, field: str) -> Tool:
+    if not message.HasField("text_input"):
+        return Tool(message.name, message.description, message.parameters, message.strict)
+    if message.parameters:
+        raise BadRequest(f"{field} has both parameters and text_input. Give one.", field=f"{field}.parameters")
+    grammar = {descriptor.name: source for descriptor, source in message.text_input.ListFields()}
+    return Tool(message.name, message.description, strict=message.strict, text_input=TextInput(**grammar))
 
 
 def _read_tools(messages: Sequence[pb.Tool]) -> tuple[Tool, ...]:
     check_count("tools", messages, limits.MAX_TOOLS)
-    tools = tuple(Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in messages)
-    check_count("tools", "".join(tool.parameters for tool in tools), limits.MAX_SCHEMA_BYTES, "bytes of schemas")
+    tools = tuple(_read_tool(tool, f"tools[{index}]") for index, tool in enumerate(messages))
+    schemas = "".join(tool.parameters + tool.text_input.regex + tool.text_input.lark for tool in messages)
+    check_count("tools", schemas, limits.MAX_SCHEMA_BYTES, "bytes of schemas")
     names: set[str] = set()
     for index, tool in enumerate(tools):
         if not tool.name or tool.name in names:
@@ -148,7 +191,7 @@ def _read_tools(messages: Sequence[pb.Tool]) -> tuple[Tool, ...]:
     return tools
 
 
-def _read_sampling(message: pb.GenerateRequest, vocabulary_size: int) -> SamplingParams:
+def _read_sampling(message: pb.GenerateRequest, vocabulary_size: int, defaults: SamplingParams) -> SamplingParams:
     read_token_ids("logit_bias", message.logit_bias, vocabulary_size)
     for token, bias in message.logit_bias.items():
         _check_range(f"logit_bias[{token}]", bias, -100, 100)
@@ -160,13 +203,13 @@ def _read_sampling(message: pb.GenerateRequest, vocabulary_size: int) -> Samplin
         seed = message.seed if message.HasField("seed") else secrets.randbits(31)
     return SamplingParams(
         seed=seed,
-        temperature=_optional(message, "temperature", 1.0, 0, 2),
-        top_p=_optional(message, "top_p", 1.0, 0, 1),
-        top_k=_optional(message, "top_k", 0, 0) or None,
-        min_p=_optional(message, "min_p", 0.0, 0, 1),
+        temperature=_optional(message, "temperature", defaults.temperature, 0, 2),
+        top_p=_optional(message, "top_p", defaults.top_p, 0, 1),
+        top_k=_optional(message, "top_k", defaults.top_k, 0) or None,
+        min_p=_optional(message, "min_p", defaults.min_p, 0, 1),
         presence_penalty=_optional(message, "presence_penalty", 0.0, -2, 2),
         frequency_penalty=_optional(message, "frequency_penalty", 0.0, -2, 2),
-        repetition_penalty=_optional(message, "repetition_penalty", 1.0, 0.01, 100),
+        repetition_penalty=_optional(message, "repetition_penalty", defaults.repetition_penalty, 0.01, 100),
         logit_bias=dict(message.logit_bias),
         ignore_eos=message.ignore_eos,
         top_logprobs=_optional(message, "top_logprobs", None, 0, limits.MAX_TOP_LOGPROBS),

@@ -5,23 +5,29 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from evenstream import limits
-from evenstream._shared.access import ApiKeys, digest
+from evenstream._shared.access import ApiKeys
 from evenstream.errors import DRAINING, BadRequest, Cancelled, Unavailable
 from evenstream.metadata import REQUEST_ID, request_id_from
 from evenstream.v1 import inference_pb2 as pb
 from evenstream.v1.inference_pb2_grpc import InferenceServiceServicer
 from evenstream_backend.engine.loop import EngineLoop
-from evenstream_backend.rpc.calls import Context, metadata_of, reporting_errors, tenant_of
+from evenstream_backend.engine.sequence import Caller
+from evenstream_backend.rpc.admission import Admission
+from evenstream_backend.rpc.calls import Context, key_of, metadata_of, reporting_errors, tenant_of
 from evenstream_backend.rpc.health import Health
+from evenstream_backend.rpc.quarantine import Quarantine
 from evenstream_backend.rpc.requests import check_count, read_token_ids
 from evenstream_backend.rpc.status import RecentStats
 from evenstream_backend.rpc.tracker import Call, Tracker
 from evenstream_backend.rpc.workers import Workers
 from evenstream_backend.vocabulary import Vocabulary
 
+T = TypeVar("T")
+
+_MAX_TOKENIZE_QUEUE = 256
 _JOBS = {pb.TASK_GENERATE: "generate text", pb.TASK_EMBED: "make embeddings", pb.TASK_RERANK: "rerank documents"}
 
 
@@ -46,8 +52,8 @@ class Service(ABC):
         """Runs on a worker thread."""
 
     @abstractmethod
-    def describe(self) -> pb.GetStatusResponse:
-        """The limits, slots, queue and totals."""
+    def describe(self, viewer: str | None = None) -> pb.GetStatusResponse:
+        """The limits, slots, queue and totals, as the tenant `viewer` may see them, or else an admin."""
 
     def cannot(self, task: "pb.Task.ValueType") -> BadRequest:
         problem = f"{self.info.name} cannot {_JOBS[task]}: it is a model to {_JOBS[self.info.task]}."
@@ -64,24 +70,36 @@ class Servicer(InferenceServiceServicer):
     keys: ApiKeys
     metrics_text: Callable[[], str] = str
 
+    def __post_init__(self) -> None:
+        self._tokenizing = Admission(2, _MAX_TOKENIZE_QUEUE)
+        self._quarantine = Quarantine()
+        self.tracker.observers.append(self._quarantine)
+
     async def Generate(self, request: pb.GenerateRequest, context: "Context[Any, Any]") -> None:  # type: ignore[override]
         async with self._taking("Generate", context, request) as call:
             await self.service.generate(request, call, context)
 
     async def Embed(self, request: pb.EmbedRequest, context: "Context[Any, Any]") -> pb.EmbedResponse:
-        async with self._taking("Embed", context) as call:
+        async with self._taking("Embed", context, request) as call:
             return await self.service.embed(request, call)
 
     async def Rerank(self, request: pb.RerankRequest, context: "Context[Any, Any]") -> pb.RerankResponse:
-        async with self._taking("Rerank", context) as call:
+        async with self._taking("Rerank", context, request) as call:
             return await self.service.rerank(request, call)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: "Context[Any, Any]") -> pb.TokenizeResponse:
+        def tokenize() -> pb.TokenizeResponse:
+            tokens, pieces = self.service.tokenize(request), self.service.vocabulary.pieces
+            response = pb.TokenizeResponse(token_ids=tokens)
+            if request.with_pieces:  # An image's places have negative ids, and no text.
+                response.pieces.extend(pieces[token] if token >= 0 else b"" for token in tokens)
+            return response
+
         async with reporting_errors(context):
             if request.messages and request.text:
                 raise BadRequest("Give text or messages, not both.", field="text")
             check_count("text", request.text, limits.MAX_TOKENIZE_CHARS, "characters")
-            return pb.TokenizeResponse(token_ids=await self.workers.run(request, self.service.tokenize, request))
+            return await self._in_turn(request, context, tokenize)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: "Context[Any, Any]") -> pb.DetokenizeResponse:
         def detokenize() -> str:
@@ -89,38 +107,52 @@ class Servicer(InferenceServiceServicer):
             return self.service.vocabulary.detokenize(tokens)
 
         async with reporting_errors(context):
-            return pb.DetokenizeResponse(text=await self.workers.run(request, detokenize))
+            return pb.DetokenizeResponse(text=await self._in_turn(request, context, detokenize))
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: "Context[Any, Any]") -> pb.GetStatusResponse:
-        return self.status()
+        async with reporting_errors(context):
+            return self.status(self._confined_to(context, request.own_only))
 
     async def GetMetrics(self, request: pb.GetMetricsRequest, context: "Context[Any, Any]") -> pb.GetMetricsResponse:
         return pb.GetMetricsResponse(text=self.metrics_text())
 
     async def Cancel(self, request: pb.CancelRequest, context: "Context[Any, Any]") -> pb.CancelResponse:
-        tenant = tenant_of(metadata_of(context))
-        is_operator = self.keys.first is None or tenant == digest(self.keys.first)
+        async with reporting_errors(context):
+            tenant = self._confined_to(context, request.own_only)
 
         def selects(call: Call) -> bool:
-            return call.request_id == request.request_id and (is_operator or call.tenant == tenant)
+            return call.request_id == request.request_id and tenant in (None, call.tenant)
 
         error = Cancelled("The request was cancelled by its id.")
         return pb.CancelResponse(num_cancelled=self.tracker.interrupt(error, selects))
 
-    def status(self) -> pb.GetStatusResponse:
+    def status(self, viewer: str | None = None) -> pb.GetStatusResponse:
         status = pb.GetStatusResponse(
             model=self.service.info, draining=not self.health.is_serving, num_calls=len(self.tracker)
         )
-        status.MergeFrom(self.service.describe())
-        status.MergeFrom(self.board.describe())
+        status.MergeFrom(self.service.describe(viewer))
+        status.MergeFrom(self.board.describe(viewer))
         return status
+
+    def _confined_to(self, context: "Context[Any, Any]", own_only: bool) -> str | None:
+        """The tenant whose requests the caller may see and cancel, or None for all."""
+        metadata = metadata_of(context)
+        is_admin = key_of(self.keys, metadata, only_monitors=True).admin
+        return None if is_admin and not own_only else tenant_of(metadata)
+
+    async def _in_turn(
+        self, request: pb.TokenizeRequest | pb.DetokenizeRequest, context: "Context[Any, Any]", work: Callable[[], T]
+    ) -> T:
+        tenant = tenant_of(metadata_of(context))
+        with self._tokenizing.place(Caller(tenant), 1):
+            return await self.workers.run(request, work, tenant=tenant)
 
     @asynccontextmanager
     async def _taking(
         self,
         method: Literal["Generate", "Embed", "Rerank"],
         context: "Context[Any, Any]",
-        request: pb.GenerateRequest | None = None,
+        request: pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest,
     ) -> AsyncIterator[Call]:
         async with reporting_errors(context):
             # Refused before any metadata is sent, while a balancer can still retry the call on another replica.
@@ -128,7 +160,12 @@ class Servicer(InferenceServiceServicer):
                 raise Unavailable("The backend is stopping. Try another.", code=DRAINING, retry_after_s=1)
             metadata = metadata_of(context)
             request_id = request_id_from(metadata.get(REQUEST_ID))
-            call = Call(method, request_id, tenant_of(metadata), metadata, time.monotonic(), request)
+            call = Call(
+                method, request_id, tenant_of(metadata), metadata, time.monotonic(), key=key_of(self.keys, metadata)
+            )
+            call.request = request if isinstance(request, pb.GenerateRequest) else None
+            if request.suspect:  # Until the metadata is sent, a death does not count against it.
+                await self._quarantine.take_turn(call)
             with self.tracker.tracking(call):
                 await context.send_initial_metadata(((REQUEST_ID, request_id),))
                 yield call

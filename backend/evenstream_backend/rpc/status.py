@@ -1,15 +1,18 @@
-"""What GetStatus shows. It reads the engine with no lock, so a figure may be one pass old."""
+"""What GetStatus shows. It reads the engine with no lock, so a figure may be one pass old.
+
+A `viewer` is a tenant, who sees the ids and token counts of its own requests alone. None sees all.
+"""
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.cache.slots import Slot
 from evenstream_backend.engine.engine import Engine
 from evenstream_backend.engine.sequence import Phase, SequenceGroup
-from evenstream_backend.pooling.batcher import Batcher
+from evenstream_backend.pooling.batcher import Batcher, PoolingJob
 from evenstream_backend.rpc.tracker import Call, Observer
 
 _MAX_INCIDENTS = 64
@@ -28,7 +31,8 @@ class RecentStats(Observer):
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._started_at = clock()
-        self._incidents: deque[pb.Incident] = deque(maxlen=_MAX_INCIDENTS)
+        self._incidents: deque[tuple[str, pb.Incident]] = deque(maxlen=_MAX_INCIDENTS)
+        """Each with its tenant."""
         self._worst_gaps_s: dict[int, float] = {}
         """By the whole second in which the gap ended."""
 
@@ -46,9 +50,12 @@ class RecentStats(Observer):
         if call.outcome == "cancelled":
             self._note(pb.Incident.KIND_CANCEL, call)
 
-    def describe(self) -> pb.GetStatusResponse:
+    def describe(self, viewer: str | None = None) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(
-            incidents=self._incidents,
+            incidents=[
+                one if viewer in (None, tenant) else pb.Incident(kind=one.kind, at_s=one.at_s)
+                for tenant, one in self._incidents
+            ],
             worst_gap_ms=max(self._recent_gaps_s().values(), default=0) * 1000,
             uptime_s=self._clock() - self._started_at,
         )
@@ -58,10 +65,10 @@ class RecentStats(Observer):
 
     def _note(self, kind: "pb.Incident.Kind.ValueType", call: Call) -> None:
         at_s = self._clock() - self._started_at
-        self._incidents.append(pb.Incident(kind=kind, request_id=call.request_id, at_s=at_s))
+        self._incidents.append((call.tenant, pb.Incident(kind=kind, request_id=call.request_id, at_s=at_s)))
 
 
-def describe_engine(engine: Engine) -> pb.GetStatusResponse:
+def describe_engine(engine: Engine, viewer: str | None = None) -> pb.GetStatusResponse:
     limits = pb.Limits(
         max_context=engine.model.max_context,
         parallel=engine.model.num_slots,
@@ -71,42 +78,54 @@ def describe_engine(engine: Engine) -> pb.GetStatusResponse:
     )
     return pb.GetStatusResponse(
         limits=limits,
-        slots=[_describe_slot(index, slot) for index, slot in enumerate(engine.slots)],
+        slots=[_describe_slot(index, slot, viewer) for index, slot in enumerate(engine.slots)],
         num_waiting=len(engine.scheduler.waiting),
-        waiting_request_ids=[*dict.fromkeys(each.job.id for each in engine.scheduler.waiting)][:_MAX_WAITING_IDS],
+        waiting_request_ids=_ids((each.job for each in engine.scheduler.waiting), viewer),
         totals=pb.Totals(**asdict(engine.totals)),
     )
 
 
-def describe_batcher(batcher: Batcher) -> pb.GetStatusResponse:
+def describe_batcher(batcher: Batcher, viewer: str | None = None) -> pb.GetStatusResponse:
     """It has no slots of its own, so the oldest request stands as reading in one, and the rest as waiting."""
     jobs, model = list(batcher.jobs), batcher.model
-    slot = pb.Slot(phase=pb.Slot.PHASE_READING, request_id=jobs[0].id) if jobs else pb.Slot(phase=pb.Slot.PHASE_IDLE)
+    slot = pb.Slot(
+        phase=pb.Slot.PHASE_READING if jobs else pb.Slot.PHASE_IDLE, request_id="".join(_ids(jobs[:1], viewer))
+    )
     return pb.GetStatusResponse(
         limits=pb.Limits(max_context=model.max_context, parallel=1, threads=model.threads),
         slots=[slot],
         num_waiting=len(jobs[1:]),
-        waiting_request_ids=[job.id for job in jobs[1:][:_MAX_WAITING_IDS]],
+        waiting_request_ids=_ids(jobs[1:], viewer),
         totals=pb.Totals(**asdict(batcher.totals)),
     )
 
 
 def describe_progress(engine: Engine, job: SequenceGroup) -> pb.Progress:
+    tiles = {"image_tiles": len(job.spans), "image_tiles_encoded": job.num_encoded}
     num_held = [len(slot.tokens) for slot, sequence in engine.slots.busy() if sequence.job is job]
     if num_held:
-        return pb.Progress(prompt_tokens_read=min(max(num_held), len(job.prompt)))
+        return pb.Progress(
+            prompt_tokens_read=min(max(num_held), len(job.prompt)), cached_tokens=job.num_cached, **tiles
+        )
     # Turns depend on what is served meanwhile, so this is the place by priority and arrival alone.
     num_ahead, is_past = 0, False
     for sequence in engine.scheduler.waiting:
         is_past |= sequence.job is job
         num_ahead += sequence.job.priority > job.priority or (sequence.job.priority == job.priority and not is_past)
-    return pb.Progress(queue_position=num_ahead + 1)
+    return pb.Progress(queue_position=num_ahead + 1, **tiles)
 
 
-def _describe_slot(index: int, slot: Slot) -> pb.Slot:
-    described = pb.Slot(index=index, phase=pb.Slot.PHASE_IDLE, held_tokens=len(slot.tokens))
-    if sequence := slot.sequence:
-        described.phase = _PHASES[sequence.phase]
+def _ids(jobs: Iterable[SequenceGroup | PoolingJob], viewer: str | None) -> list[str]:
+    return [*dict.fromkeys(job.id for job in jobs if viewer in (None, job.caller.tenant))][:_MAX_WAITING_IDS]
+
+
+def _describe_slot(index: int, slot: Slot, viewer: str | None) -> pb.Slot:
+    sequence = slot.sequence
+    described = pb.Slot(index=index, phase=_PHASES[sequence.phase] if sequence else pb.Slot.PHASE_IDLE)
+    if viewer is not None and not (sequence and sequence.job.caller.tenant == viewer):
+        return described
+    described.held_tokens = len(slot.tokens)
+    if sequence:
         described.request_id = sequence.job.id
         described.prompt_tokens = len(sequence.job.prompt)
         described.completion_tokens = sequence.num_generated

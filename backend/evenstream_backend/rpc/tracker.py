@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from urllib.parse import quote
 
 import grpc
 
+from evenstream._shared.access import ANYONE, Key
 from evenstream.errors import EvenstreamError, Internal
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.sequence import Phase
@@ -32,6 +34,7 @@ class Call:
     """"ok", "cancelled", or an error's code."""
     usage: pb.Usage = field(default_factory=pb.Usage)
     """Of all its choices together. Final once the call has ended."""
+    key: Key = ANYONE
 
     @property
     def is_resume(self) -> bool:
@@ -116,8 +119,9 @@ class Tracker:
 def _log(call: Call, seconds: float) -> None:
     usage = call.usage
     logger.info(
-        "%s %s %s prompt_tokens=%d cached_tokens=%d completion_tokens=%d %.2fs",
+        "%s %s %s prompt_tokens=%d cached_tokens=%d completion_tokens=%d %.2fs%s",
         *(call.request_id, call.method, call.outcome),
         *(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, seconds),
-        extra={"request_id": call.request_id},
+        "" if call.key is ANYONE else f" key={quote(call.key.name)}",
+        extra={"request_id": call.request_id, "key": call.key.name},
     )

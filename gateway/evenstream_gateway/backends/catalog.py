@@ -29,6 +29,11 @@ class ServedModel:
         return self.task in (task, None)
 
     @property
+    def info(self) -> pb.ModelInfo | None:
+        """None for a model that has never been loaded."""
+        return next((one.last_status.model for one in self.replicas if one.last_status), None)
+
+    @property
     def max_context(self) -> int | None:
         return min((one.last_status.limits.max_context for one in self.replicas if one.last_status), default=None)
 

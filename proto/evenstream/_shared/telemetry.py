@@ -12,16 +12,17 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from evenstream._shared.access import is_loopback
 from evenstream._shared.settings import SharedSettings
 from evenstream.errors import StartupError
 
-WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
-"""From a cached prompt's first token to the default queue timeout."""
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.trace import Tracer
 
 TRACEPARENT = "traceparent"
+WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+"""From a cached prompt's first token to the default queue timeout."""
 
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 _FLUSH_S = 2
@@ -48,14 +49,16 @@ def collector_endpoint(settings: SharedSettings) -> str | None:
     offers = {"--otlp-endpoint": settings.otlp_endpoint} | {name: os.environ.get(name) for name in _ENDPOINT_VARIABLES}
     for source, endpoint in offers.items():
         if endpoint:
-            if not _is_url(endpoint):
+            # OpenTelemetry's variables may hold HOST:PORT, which means TLS unless OTEL_EXPORTER_OTLP_INSECURE is true.
+            is_bare = source in _ENDPOINT_VARIABLES and "://" not in endpoint
+            url = f"http://{endpoint}" if is_bare else endpoint
+            if not _is_url(url):
                 raise StartupError(f"{source} must be an OTLP/gRPC collector's URL, such as http://localhost:4317.")
-            return endpoint
+            return url if is_loopback(urlsplit(url).hostname or "") else endpoint
     return None
 
 
 def _is_url(endpoint: str) -> bool:
-    """The scheme is what turns TLS on or off, so it is not guessed."""
     try:
         url = urlsplit(endpoint)
         return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0

@@ -905,6 +905,7 @@ class Progress(_message.Message):
     PROMPT_TOKENS_READ_FIELD_NUMBER: _builtins.int
     IMAGE_TILES_ENCODED_FIELD_NUMBER: _builtins.int
     IMAGE_TILES_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     queue_position: _builtins.int
     """Place in the queue, from 1; 0 once the request has a slot."""
     prompt_tokens_read: _builtins.int
@@ -912,6 +913,8 @@ class Progress(_message.Message):
     image_tiles_encoded: _builtins.int
     """Tiles of the request's images that are encoded so far, cached ones included, and how many there are."""
     image_tiles: _builtins.int
+    cached_tokens: _builtins.int
+    """The part of `prompt_tokens_read` that came from the cache."""
     def __init__(
         self,
         *,
@@ -919,10 +922,11 @@ class Progress(_message.Message):
         prompt_tokens_read: _builtins.int = ...,
         image_tiles_encoded: _builtins.int = ...,
         image_tiles: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_tiles", b"image_tiles", "image_tiles_encoded", b"image_tiles_encoded", "prompt_tokens_read", b"prompt_tokens_read", "queue_position", b"queue_position"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "image_tiles", b"image_tiles", "image_tiles_encoded", b"image_tiles_encoded", "prompt_tokens_read", b"prompt_tokens_read", "queue_position", b"queue_position"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -941,10 +945,14 @@ class Delta(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    END_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice, from 0."""
     text: _builtins.str
     reasoning: _builtins.str
+    cached_tokens: _builtins.int
+    """In a call's first delta, for a caller who may not stay until `finished`: as in Usage."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCallDelta]: ...
     @_builtins.property
@@ -961,6 +969,10 @@ class Delta(_message.Message):
         so its `logprob` is 0 and its `top` empty.
         """
 
+    @_builtins.property
+    def end_logprobs(self) -> Global___TokenLogprobs:
+        """Those of the end-of-generation token, if it is among `token_ids` and `top_logprobs` was set."""
+
     def __init__(
         self,
         *,
@@ -971,10 +983,12 @@ class Delta(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
+        end_logprobs: Global___TokenLogprobs | None = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_logprobs", b"end_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "end_logprobs", b"end_logprobs", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
