@@ -3,6 +3,7 @@
 Every import here stays in the backend's memory, so there is no Typer, Rich or FastAPI.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -10,6 +11,7 @@ import sys
 import threading
 
 from evenstream.errors import StartupError
+from evenstream_backend.models import resolve
 from evenstream_backend.settings import BackendSettings
 from evenstream_cli.logs import configure_logging, report_failure
 
@@ -30,18 +32,31 @@ def run_backend(settings: BackendSettings, process_name: str) -> None:
 
 
 def _run_as_child(process_name: str) -> None:
-    """Standard input brings one line of settings, keys included, and then stays open as long as the parent lives."""
+    """Standard input is a socket that stays open as long as the parent lives.
+
+    It brings one line of settings, keys included. A newline from here says that the model is on the disk, and one
+    from there that it may be loaded. Any other text from here is why the start failed.
+    """
     settings = BackendSettings(**json.loads(sys.stdin.buffer.readline()))
-    threading.Thread(target=_die_with_parent, name="lifeline", daemon=True).start()
+    may_load = threading.Event()
+    threading.Thread(target=_follow_parent, args=[may_load], name="lifeline", daemon=True).start()
     try:
+        configure_logging(settings.log_level, process_name, settings.log_format)
+        for spec in filter(None, [settings.model, settings.draft_model]):
+            resolve(spec)
+        os.write(sys.stdin.fileno(), b"\n")
+        may_load.wait()
         run_backend(settings, process_name)
     except StartupError as error:
         report_failure(str(error))
+        os.write(sys.stdin.fileno(), f"\n{error}".encode(errors="replace"))
         sys.exit(REPORTED_EXIT_CODE)
 
 
-def _die_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _follow_parent(may_load: threading.Event) -> None:
+    with contextlib.suppress(ConnectionError):
+        while os.read(sys.stdin.fileno(), 1):
+            may_load.set()
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

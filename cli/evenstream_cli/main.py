@@ -19,6 +19,7 @@ COMMANDS = {
     "chat": ("evenstream_cli.chat.command", "chat"),
     "status": ("evenstream_cli.status.command", "status"),
     "cancel": ("evenstream_cli.status.command", "cancel"),
+    "reload": ("evenstream_cli.reload", "reload"),
     "health": ("evenstream_cli.health", "health"),
     "models": ("evenstream_cli.models", "app"),
     "bench": ("evenstream_cli.bench.command", "bench"),

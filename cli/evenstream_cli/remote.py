@@ -3,13 +3,14 @@
 import json
 import ssl
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import httpx
 import typer
 
 from evenstream._shared.access import is_loopback
 from evenstream.errors import StartupError
+from evenstream_cli.terminal import harmless
 
 SILENCE_TIMEOUT_S = 120  # A gateway sends keep-alives, so this much silence means that it is gone.
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -32,6 +33,23 @@ def open_client(url: str, api_key: str | None, ca: Path | None) -> httpx.Client:
         raise StartupError("--url or --api-key is not usable. A URL looks like http://127.0.0.1:8000.") from None
     use_proxies = not is_loopback(base.host)
     return httpx.Client(base_url=base, headers=headers, verify=verify, timeout=SILENCE_TIMEOUT_S, trust_env=use_proxies)
+
+
+def call(client: httpx.Client, method: str, path: str, **options: Any) -> Any:
+    """The reply's JSON. Any failure is a `StartupError` that says what to do."""
+    try:
+        response = client.request(method, path, **options)
+        if refusal := refusal_in(response):
+            raise StartupError(harmless(refusal))
+        return response.json()
+    except httpx.HTTPError as error:
+        raise StartupError(f"Cannot reach {client.base_url}: {error}. Is `evenstream serve` running?") from None
+    except ValueError:
+        raise not_a_gateway(client) from None
+
+
+def not_a_gateway(client: httpx.Client) -> StartupError:
+    return StartupError(f"{client.base_url} does not answer as an Evenstream gateway does.")
 
 
 def refusal_in(response: httpx.Response) -> str | None:

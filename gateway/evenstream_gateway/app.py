@@ -43,6 +43,7 @@ _ROUTE_MODULES = (
     "admin.page",
     "admin.metrics",
     "admin.status",
+    "admin.reload",
 )
 """Each has a `router`, and an `error_body` if its errors are not in OpenAI's form."""
 

@@ -76,6 +76,7 @@ async def serve(
     on_demand: Mapping[str, OnDemand] | None = None,
     on_backends: Callable[[Backends], object] | None = None,
     reload: Reload | None = None,
+    keys: ApiKeys | None = None,
 ) -> None:
     """Serves until `stop` is set, then drains. Cancelling it skips the drain. It handles no signals.
 
@@ -83,7 +84,7 @@ async def serve(
     `on_demand` holds, by address, the backends that the caller starts only when they are wanted.
     `on_backends` gets the pool, for a caller whose `reload` changes it.
     """
-    keys, tls = ApiKeys.from_settings(settings), server_context(settings)
+    keys, tls = keys or ApiKeys.from_settings(settings), server_context(settings)
     check_backend_files(settings)
     _allow_descriptors(settings.max_connections + _SPARE_DESCRIPTORS)
     with listener or listen(settings) as listener, open_tracer(settings, "evenstream-gateway") as tracer:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,24 +19,36 @@ START_POLL_S = 0.05
 CHECK_EVERY_S = 2.0
 CHECK_TIMEOUT_S = 4.0
 MISSES_WHEN_FROZEN = 2  # One miss may be our own pause, as after Ctrl-Z.
+_MAX_COMPLAINT_BYTES = 8192
 
 
 class Child:
-    def __init__(self, settings: BackendSettings, process_name: str, channel: grpc.aio.Channel) -> None:
+    """Children that share `turn_to_load` load one at a time, each into the memory that the others have left.
+
+    A child downloads before it takes its turn, so no restart waits behind a download.
+    """
+
+    def __init__(
+        self,
+        settings: BackendSettings,
+        process_name: str,
+        channel: grpc.aio.Channel,
+        turn_to_load: asyncio.Lock | None = None,
+    ) -> None:
+        self.complaint = ""
+        """Why it could not start, once it has ended."""
+        self._turn_to_load = turn_to_load or asyncio.Lock()
         self._health: Any = health_pb2_grpc.HealthStub(channel)
         self._was_healthy = False
         # Popen, because uvloop starts a process by forking, which gRPC's threads make unsafe.
         # The child leads its own process group, so that a terminal's Ctrl-C reaches it only through us.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", backend_process.__name__, process_name],
-            stdin=subprocess.PIPE,
-            bufsize=0,
-            process_group=0,
-        )
-        assert self._process.stdin is not None
-        self._lifeline = self._process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self._lifeline.write(settings.model_dump_json().encode() + b"\n")
+        command = [sys.executable, "-P", "-m", backend_process.__name__, process_name]
+        self._lifeline, other_end = socket.socketpair()
+        with other_end:
+            self._process = subprocess.Popen(command, stdin=other_end.fileno(), process_group=0)
+        with contextlib.suppress(ConnectionError):
+            self._lifeline.sendall(settings.model_dump_json().encode() + b"\n")
+        self._lifeline.setblocking(False)
         waiter = ThreadPoolExecutor(1, "child")
         self._exit = asyncio.wrap_future(waiter.submit(self._process.wait))
         waiter.shutdown(wait=False)
@@ -47,6 +60,7 @@ class Child:
             await asyncio.wait([serving, self._exit], return_when=asyncio.FIRST_COMPLETED)
         finally:
             serving.cancel()
+            await asyncio.wait([serving])
         return self._was_healthy
 
     async def freezes(self) -> bool:
@@ -65,7 +79,8 @@ class Child:
         if not await self._exits_within(grace_s):
             self._process.kill()
         code = await asyncio.shield(self._exit)
-        self._lifeline.close()
+        with contextlib.suppress(OSError), self._lifeline:
+            self.complaint = self._lifeline.recv(_MAX_COMPLAINT_BYTES).decode(errors="replace").strip()
         return code
 
     async def _exits_within(self, timeout_s: float) -> bool:
@@ -73,9 +88,14 @@ class Child:
         return self._exit.done()
 
     async def _until_serving(self) -> None:
-        # Waiting on the connection, which the gateway shares, tells us no later than any HTTP caller.
-        while await self._check(wait_for_ready=True) != health_pb2.HealthCheckResponse.SERVING:
-            await asyncio.sleep(START_POLL_S)
+        with contextlib.suppress(ConnectionError):
+            await asyncio.get_running_loop().sock_recv(self._lifeline, 1)
+        async with self._turn_to_load:
+            with contextlib.suppress(ConnectionError):
+                self._lifeline.send(b"\n")
+            # Waiting on the connection, which the gateway shares, tells us no later than any HTTP caller.
+            while await self._check(wait_for_ready=True) != health_pb2.HealthCheckResponse.SERVING:
+                await asyncio.sleep(START_POLL_S)
         self._was_healthy = True
 
     async def _check(self, *, wait_for_ready: bool = False) -> int | None:

@@ -17,4 +17,4 @@ def serve(flags: Values) -> None:
 
     from evenstream_cli.serve.lifecycle import run  # Slow to import, and --help does not need it.
 
-    run(plan)
+    run(plan, flags)

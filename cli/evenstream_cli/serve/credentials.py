@@ -28,6 +28,23 @@ def with_credentials(plan: Plan) -> Iterator[Plan]:
         yield Plan(plan.gateway.model_copy(update=to_backends), backends, plan.loading)
 
 
+def with_same_credentials(plan: Plan, first: Plan, wired: Plan) -> Plan:
+    """For a reload. `wired` is what `with_credentials` made of `first`."""
+    copies = {
+        (name, getattr(original, name)): getattr(copy, name)
+        for original, copy in zip(first.backends, wired.backends, strict=True)
+        for name in _SECRET_FILES
+    }
+    try:
+        backends = [
+            backend.model_copy(update={name: copies[name, getattr(backend, name)] for name in _SECRET_FILES})
+            for backend in plan.backends
+        ]
+    except KeyError as error:
+        raise StartupError(f"A change of {flag_name(error.args[0][0])} takes a restart.") from None
+    return Plan(wired.gateway, backends, plan.loading)
+
+
 def _gateway_tls(plan: Plan, stack: ExitStack) -> Values:
     """The gateway trusts the server's own certificate. Without --backend-cert, it shows that one as a client too."""
     gateway = plan.gateway

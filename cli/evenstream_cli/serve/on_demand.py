@@ -42,6 +42,10 @@ class OnDemandLoader:
         self._wanted = asyncio.Event()
         self._next_load: asyncio.Future[Unavailable | None] = asyncio.Future()
 
+    @property
+    def is_loading(self) -> bool:
+        return self.is_asleep and self._wanted.is_set()
+
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[None]:
         self._num_holds += 1

@@ -1,8 +1,9 @@
 """Works out every process's settings from the flags, the environment and the config file."""
 
+import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from evenstream.errors import StartupError
@@ -12,14 +13,14 @@ from evenstream_backend.settings import BackendSettings, split_adapter
 from evenstream_cli.addresses import local_target
 from evenstream_cli.flags import Values, flag_name, load_settings, variable_name
 from evenstream_cli.serve.config_file import ConfigFile, Layer, read_config
-from evenstream_cli.serve.settings import ONE_MODEL_FIELDS, LoadingSettings, ServeSettings
+from evenstream_cli.serve.settings import ONE_MODEL_FIELDS, SERVE_FIELDS, LoadingSettings, ServeSettings
 from evenstream_gateway.settings import GatewaySettings
 
 
 def name_models(backends: Iterable[BackendSettings]) -> list[pb.ModelInfo]:
     models = [
         pb.ModelInfo(
-            name=backend.model_name or model_name(backend.model),
+            name=_name_of(backend),
             aliases=backend.alias,
             adapters=[split_adapter(spec)[0] for spec in backend.lora],
         )
@@ -47,7 +48,16 @@ class Plan:
     """One for each backend."""
 
 
-def make_plan(flags: Values) -> Plan:
+def remake_plan(flags: Values, first: Plan, running: Sequence[BackendSettings]) -> Plan:
+    """For a reload, which can change only the models."""
+    plan = make_plan(flags, running)
+    for name in GatewaySettings.model_fields:
+        if name in SERVE_FIELDS and getattr(plan.gateway, name) != getattr(first.gateway, name):
+            raise StartupError(f"A change of {name} takes a restart. A reload changes only models and their settings.")
+    return plan
+
+
+def make_plan(flags: Values, running: Sequence[BackendSettings] = ()) -> Plan:
     """From weakest to strongest: the file's top level, the environment, the flags, a model's own table."""
     own = load_settings(ServeSettings, flags)
     config = read_config(own.config) if own.config else ConfigFile()
@@ -61,6 +71,8 @@ def make_plan(flags: Values) -> Plan:
     if len(models) > 1:
         _refuse_what_fits_one_model(common)
     backends = _backends(common, models)
+    if running:
+        backends = _keeping_ports(backends, models, running)
     loading = [load_settings(LoadingSettings, layer.values, layer.origins) for layer in map(common.under, models)]
     targets = [local_target(backend.host, backend.grpc_port) for backend in backends]
     wiring = {"backend": targets, "num_models": len(backends)}
@@ -92,16 +104,42 @@ def _backends(common: Layer, models: list[Layer]) -> list[BackendSettings]:
     return backends
 
 
+def _keeping_ports(
+    backends: list[BackendSettings], tables: list[Layer], running: Sequence[BackendSettings]
+) -> list[BackendSettings]:
+    """A model that stays keeps each port that its table does not name. A new one takes the first that is left."""
+    before = {_name_of(backend): ports_of(backend) for backend in running}
+    fixed = [
+        before.get(_name_of(backend), {})
+        | {name: port for name, port in ports_of(backend).items() if name in table.values}
+        for backend, table in zip(backends, tables, strict=True)
+    ]
+    taken = {port for ports in fixed for port in ports.values()}
+    placed = []
+    for backend, kept in zip(backends, fixed, strict=True):
+        ports = {
+            name: kept.get(name) or next(port for port in itertools.count(planned) if port not in taken)
+            for name, planned in ports_of(backend).items()
+        }
+        taken.update(ports.values())
+        placed.append(backend.model_copy(update=ports))
+    return placed
+
+
+def _name_of(backend: BackendSettings) -> str:
+    return backend.model_name or model_name(backend.model)
+
+
 def _next_ports(earlier: list[BackendSettings]) -> Layer:
-    return Layer({name: port + 1 for backend in earlier for name, port in _ports(backend).items()})
+    return Layer({name: port + 1 for backend in earlier for name, port in ports_of(backend).items()})
 
 
-def _ports(backend: BackendSettings) -> dict[str, int]:
+def ports_of(backend: BackendSettings) -> dict[str, int]:
     return {name: port for name in ("grpc_port", "metrics_port") if (port := getattr(backend, name))}
 
 
 def _refuse_clashes(plan: Plan) -> None:
-    ports = [plan.gateway.port, *(port for backend in plan.backends for port in _ports(backend).values())]
+    ports = [plan.gateway.port, *(port for backend in plan.backends for port in ports_of(backend).values())]
     port, uses = Counter(ports).most_common(1)[0]
     if uses > 1:
         raise StartupError(

@@ -67,14 +67,13 @@ class Supervisor:
         self._policy = policy
         self._sleep = sleep
         self._turn_to_load = turn_to_load or asyncio.Lock()
-        """Shared by all, so that each model sizes its slots from the memory that the others have left."""
+        """For backends that do not take turns by themselves, as `Child` does."""
         self._backend: Backend | None = None
 
     async def start(self) -> None:
         """A failure at the first start is almost always one of settings or files, so it gets no second try."""
-        async with self._turn_to_load:
-            if await self._launch():
-                return
+        if await self._launch():
+            return
         code = await self._reap()
         if code == REPORTED_EXIT_CODE:
             raise AlreadyReported
@@ -105,9 +104,10 @@ class Supervisor:
             await self._backend.end(signal_number, grace_s)
 
     async def _launch(self) -> bool:
-        self._backend = self._spawn()
-        if healthy := await self._backend.becomes_healthy():
-            self._policy.became_healthy()
+        async with self._turn_to_load:
+            self._backend = self._spawn()
+            if healthy := await self._backend.becomes_healthy():
+                self._policy.became_healthy()
         return healthy
 
     async def _reap(self) -> int:

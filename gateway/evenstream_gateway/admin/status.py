@@ -28,6 +28,10 @@ class BackendStatus(TypedDict):
     ready: bool
     asleep: bool
     """Its model is not loaded, and a request would load it."""
+    loading: bool
+    """It is asleep, and a request is waking it."""
+    retiring: bool
+    """A reload has removed or replaced it, and it only finishes its streams."""
     problem: str | None
     status: dict[str, Any] | None
     """The backend's GetStatus reply, or null if it gave none."""
@@ -56,9 +60,10 @@ async def live() -> Health:
 
 @router.get("/status")
 async def status(request: Request) -> Status:
-    """Each backend's model, limits, slots, queue and totals. It holds no prompt text and no key."""
-    gateway = Exchange.of(request.scope).gateway
-    backends = await asyncio.gather(*map(_backend_status, gateway.backends.replicas))
+    """Each backend's model, limits, slots, queue and totals. Only an admin's key sees other keys' request ids."""
+    exchange = Exchange.of(request.scope)
+    gateway = exchange.gateway
+    backends = await asyncio.gather(*(_backend_status(replica, exchange) for replica in gateway.backends.members))
     return Status(status=_state(gateway), num_requests=gateway.drain.num_running, backends=backends)
 
 
@@ -68,9 +73,9 @@ def _state(gateway: Gateway) -> State:
     return "ok" if gateway.backends.ready else "unavailable"
 
 
-async def _backend_status(replica: Replica) -> BackendStatus:
+async def _backend_status(replica: Replica, exchange: Exchange) -> BackendStatus:
     try:
-        details, failure = _as_json(await replica.status()), None
+        details, failure = _as_json(await replica.status(exchange.metadata, own_only=not exchange.key.admin)), None
     except EvenstreamError as error:
         details, failure = None, error.message
     return BackendStatus(
@@ -78,6 +83,8 @@ async def _backend_status(replica: Replica) -> BackendStatus:
         model=replica.model.name if replica.model else None,
         ready=replica.ready and details is not None,
         asleep=replica.is_asleep,
+        loading=getattr(replica.on_demand, "is_loading", False),
+        retiring=replica.is_retired,
         problem=replica.problem or failure,
         status=details,
     )

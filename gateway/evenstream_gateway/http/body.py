@@ -35,13 +35,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 async def read_json(request: Request, translate: Callable[[dict[str, Any]], Result]) -> Result:
     """Whatever the Content-Type says. For a large body, `translate` runs off the event loop."""
-    body = await _receive(request, Exchange.of(request.scope))
+    body = await receive_body(request)
     if len(body) <= _INLINE_BYTES:
         return translate(parse_object(body))
     return await asyncio.to_thread(lambda: translate(parse_object(body)))
 
 
-async def _receive(request: Request, exchange: Exchange) -> bytearray:
+async def receive_body(request: Request) -> bytearray:
+    exchange = Exchange.of(request.scope)
     max_bytes = exchange.gateway.settings.max_body_bytes
     if exchange.headers.get("content-encoding", "identity").lower() != "identity":
         raise BadRequest("Content-Encoding is not supported. Send the body uncompressed.", code="unsupported_encoding")

@@ -1,0 +1,87 @@
+"""Changes to a running `evenstream serve`: reloads, and what a restart keeps."""
+
+import contextlib
+import signal
+
+import pytest
+
+from evenstream.v1 import inference_pb2 as pb
+from tests.gateway.rig import events_of
+from tests.support.servers import is_gone, run_program
+from tests.support.tiny_models import write_tiny_model
+
+NUM_TOKENS = 200
+
+
+@pytest.fixture
+def configure(tmp_path):
+    """`configure(a="parallel = 2", b="")` writes a config with those models and settings."""
+    write_tiny_model(tmp_path / "tiny.gguf", "attention")
+
+    def write(top="", **models):
+        tables = (f'[[models]]\nname = "{name}"\nmodel = "tiny.gguf"\n{own}\n' for name, own in models.items())
+        (tmp_path / "models.toml").write_text(f"version = 1\nmax_context = 256\n{top}\n" + "".join(tables))
+        return tmp_path / "models.toml"
+
+    return write
+
+
+def names(server):
+    return sorted(model["id"] for model in server.http.get("/v1/models").json()["data"])
+
+
+def complete(server, model):
+    return server.http.post("/v1/completions", json={"model": model, "prompt": "Once", "max_tokens": 4}).json()
+
+
+def test_a_reload_adds_replaces_and_retires_while_streams_finish_on_the_old(start_server, configure):
+    server = start_server("--config", configure(a="parallel = 2", b="parallel = 1", c="lazy = true"))
+    old, kept = server.backend_pid(0), server.backend_pid(1)
+    body = {"model": "a", "prompt": "Once", "max_tokens": NUM_TOKENS, "ignore_eos": True, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    # A direct call that nobody reads holds both slots' work back, so that all of it is still in hand at the switch.
+    direct = server.grpc.generate(
+        pb.GenerateRequest(prompt="once", n=64, max_tokens=100, ignore_eos=True, top_logprobs=20)
+    )
+    next(direct)
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(server.http.stream("POST", "/v1/completions", json=body)) for _ in range(8)]
+        configure(b="parallel = 1", a="parallel = 3", d="lazy = true")
+
+        done = run_program("reload", "--url", server.url)
+
+        assert done.stdout == "Added d.\nReplaced a.\nRetired c.\n"
+        assert (names(server), complete(server, "a")["model"], is_gone(old)) == (["a", "b", "d"], "a", False)
+        assert sum(event.HasField("finished") for event in direct) == 64
+        counts = [events_of(stream.read().decode())[-1]["usage"]["completion_tokens"] for stream in streams]
+    assert counts == [NUM_TOKENS] * 8
+    server.wait_until(lambda: is_gone(old), "the old backend stopped")
+
+    def parallel_at_the_old_port():
+        with contextlib.suppress(Exception):
+            return server.status().limits.parallel
+
+    assert server.wait_until(parallel_at_the_old_port, "the new backend had the port") == 3
+    assert server.backend_pid(1) == kept
+    assert "Traceback" not in server.log
+
+
+def test_a_broken_config_changes_nothing_and_says_why(start_server, configure, tmp_path):
+    server = start_server("--config", configure(a=""), "--api-key", "boss", "--api-key", "guest")
+    backend = server.backend_pid()
+    (tmp_path / "cut.gguf").write_bytes((tmp_path / "tiny.gguf").read_bytes()[:50_000])
+    for config, reason in [
+        ({"a": "parallel = 0"}, "parallel is 0"),
+        ({"a": "", "top": "max_body_mb = 2"}, "max_body_mb takes a restart"),
+        ({"b": "lazy = true", "c": 'lazy = true\n[[models]]\nmodel = "cut.gguf"'}, "cut.gguf"),
+    ]:
+        configure(**config)
+        refusal = server.http.post("/reload").json()["error"]
+        assert (refusal["code"], reason in refusal["message"]) == ("reload_failed", True), refusal
+        assert (names(server), server.backend_pid()) == (["a"], backend)
+
+    configure(a="", b="lazy = true")
+    assert server.http.post("/reload", headers={"authorization": "Bearer guest"}).status_code == 403
+    server.send(signal.SIGHUP)
+    server.wait_until(lambda: "Reloaded. Added b." in server.log, "the signal was followed")
+    assert (names(server), server.backend_pid()) == (["a", "b"], backend)
