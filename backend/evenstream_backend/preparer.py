@@ -1,24 +1,23 @@
 """Turns a request into what the engine runs: prompt tokens, and a constraint and a parser for each choice."""
 
 import hashlib
-from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
 
 from evenstream.errors import BadRequest
 from evenstream_backend.constraints.output_constraint import OutputConstraint
 from evenstream_backend.constraints.output_plan import OutputPlan, OutputPlanner
 from evenstream_backend.engine.constraint import Constraint
 from evenstream_backend.output.parser import OutputParser
+from evenstream_backend.prompt.builder import PromptBuilder
 from evenstream_backend.prompt.chat import ChatRenderer
-from evenstream_backend.prompt.escaping import SEAL, SpecialTokenEscaper, turn_markers
+from evenstream_backend.prompt.escaping import SpecialTokenEscaper, turn_markers
+from evenstream_backend.prompt.media import Projector
 from evenstream_backend.prompt.template import ChatTemplate
-from evenstream_backend.prompt.tokenizer import PromptTokenizer
-from evenstream_backend.request import Chat, Infill, Request, ToolMode
+from evenstream_backend.request import Chat, Defaults, Request, ToolMode
+from evenstream_backend.tokens import MediaSpan, Prompt, pack
 from evenstream_backend.vocabulary import Vocabulary
-
-# Shorter prompts tokenize so quickly that a refusal can give their exact size.
-_HUGE_PROMPT_CHARS = 2**18
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,14 @@ class Prepared:
     _pieces: Sequence[bytes]
     _control_ids: frozenset[int]
     _seed: int
+    spans: tuple[MediaSpan, ...] = ()
+    prompt_time: str = ""
+    """The time that the template was told, in ISO 8601."""
+    dropped_messages: int = 0
+
+    @property
+    def prompt(self) -> Prompt:
+        return Prompt(pack(self.prompt_tokens), self.spans)
 
     @property
     def unenforced(self) -> tuple[str, ...]:
@@ -45,7 +52,7 @@ class Prepared:
     def _call_id(self, choice_index: int, call_index: int) -> str:
         """Not random, so that a resumed or repeated request gives the same bytes."""
         digest = hashlib.sha256(f"{self._seed} {choice_index} {call_index} ".encode())
-        digest.update(array("i", self.prompt_tokens))
+        digest.update(pack(self.prompt_tokens))
         return f"call_{digest.hexdigest()[:24]}"
 
 
@@ -60,58 +67,70 @@ class Preparer:
         tool_template: str | None,
         max_context: int,
         format_max_tokens: int,
+        defaults: Defaults | None = None,
+        projector: Projector | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._max_context = max_context
         self._format_max_tokens = format_max_tokens
         self._control_ids = frozenset(vocabulary.control_tokens.values())
-        self._tokenizer = PromptTokenizer(vocabulary)
-        shield = SpecialTokenEscaper(turn_markers(vocabulary))
-        bos, eos = (
+        self._builder = PromptBuilder(vocabulary, max_context, projector)
+        self.defaults = defaults or Defaults()
+        self.bos_token, self.eos_token = (
             "" if token is None else vocabulary.pieces[token].decode(errors="replace")
             for token in (vocabulary.bos_id, vocabulary.eos_id)
         )
+        escaper = SpecialTokenEscaper(turn_markers(vocabulary))
         self._renderers = [
-            ChatRenderer(ChatTemplate(source, bos_token=bos, eos_token=eos), shield)
+            ChatRenderer(
+                ChatTemplate(source, bos_token=self.bos_token, eos_token=self.eos_token), escaper, self.defaults
+            )
             for source in (template, tool_template)
             if source
         ]
         self._planner = OutputPlanner(vocabulary, self._renderers)
         self.tool_format = self._renderers[-1].habits.tool_format.name if self._renderers else ""
+        self.reasons = any(renderer.habits.reasoning_format for renderer in self._renderers)
+        self.sees_images = projector is not None
+
+    @property
+    def infills(self) -> bool:
+        return self._vocabulary.fim_ids is not None
 
     def tokenize_text(self, text: str, *, parse_special: bool, add_bos: bool) -> list[int]:
         """Use this for a caller's text: some long texts crash the vocabulary's own `tokenize`."""
-        tokens = self._tokenizer.tokenize(text, parse_special=parse_special)
-        return self._tokenizer.with_one_bos(tokens) if add_bos else tokens
+        return self._builder.tokenize_text(text, parse_special=parse_special, add_bos=add_bos)
 
     def tokenize_chat(self, chat: Chat) -> list[int]:
-        return self._tokenize_rendered(self._renderer(chat).render(chat))
+        """Each place that an image fills is -1."""
+        return [max(token, -1) for token in self._builder.tokenize_chat(chat, self._renderer(chat)).tokens]
 
     def prepare(self, request: Request) -> Prepared:
-        prompt = request.prompt
-        if isinstance(prompt, Chat):
-            renderer = self._renderer(prompt)
-            self._refuse_if_huge(list(_texts(prompt)), "messages")
-            rendered = renderer.render(prompt)
-            self._refuse_if_huge([rendered.replace(SEAL, "")], "messages")
-            tokens = self._fitting(self._tokenize_rendered(rendered), "messages")
-            plan = self._planner.for_chat(request, prompt, renderer, rendered)
-        elif isinstance(prompt, Infill):
-            tokens = self._fitting(self._tokenize_gap(prompt), "prompt")
-            plan = self._planner.for_text(request)
-        elif isinstance(prompt, str):
-            self._refuse_if_huge([prompt], "prompt")
-            tokens = self._fitting(self.tokenize_text(prompt, parse_special=True, add_bos=bool(prompt)), "prompt")
-            plan = self._planner.for_text(request)
+        source, prompt_time, dropped_messages = request.prompt, "", 0
+        if isinstance(source, Chat):
+            time = source.time or datetime.now().astimezone().replace(microsecond=0)
+            renderer = self._renderer(source)
+            rendered = self._builder.from_chat(request, replace(source, time=time), renderer)
+            prompt, plan = rendered.prompt, self._planner.for_chat(request, rendered.chat, renderer, rendered.text)
+            prompt_time, dropped_messages = time.isoformat(), len(source.messages) - len(rendered.chat.messages)
         else:
-            tokens = self._fitting(list(prompt), "prompt_token_ids")
-            plan = self._planner.for_text(request)
+            prompt, plan = self._builder.from_text(request, source), self._planner.for_text(request)
 
-        room = self._max_context - len(tokens)
-        capped = request.response_format is not None and request.max_tokens is None and self._format_max_tokens < room
-        max_tokens = self._format_max_tokens if capped else min(request.max_tokens or room, room)
+        room = self._max_context - len(prompt)
+        max_tokens = min(request.max_tokens or self.defaults.max_tokens or room, room)
+        is_open_ended = request.response_format is not None and request.max_tokens is None
+        capped = is_open_ended and self._format_max_tokens < max_tokens
         return Prepared(
-            tokens, max_tokens, capped, plan, self._vocabulary.pieces, self._control_ids, request.sampling.seed
+            prompt_tokens=prompt.tokens.tolist(),
+            max_tokens=self._format_max_tokens if capped else max_tokens,
+            capped=capped,
+            _plan=plan,
+            _pieces=self._vocabulary.pieces,
+            _control_ids=self._control_ids,
+            _seed=request.sampling.seed,
+            spans=prompt.spans,
+            prompt_time=prompt_time,
+            dropped_messages=dropped_messages,
         )
 
     def _renderer(self, chat: Chat) -> ChatRenderer:
@@ -126,46 +145,3 @@ class Preparer:
             raise BadRequest("messages is empty. Send at least one message.", field="messages")
         has_tools = bool(chat.tools) and chat.tool_mode is not ToolMode.NONE
         return self._renderers[-1 if has_tools else 0]
-
-    def _tokenize_rendered(self, rendered: str) -> list[int]:
-        return self._tokenizer.with_one_bos(self._tokenizer.tokenize_rendered(rendered))
-
-    def _tokenize_gap(self, gap: Infill) -> list[int]:
-        if self._vocabulary.fim_ids is None:
-            message = "suffix needs a model with fill-in-the-middle tokens, and this one has none. Leave it out."
-            raise BadRequest(message, field="suffix", code="unsupported_parameter")
-        self._refuse_if_huge([gap.prefix, gap.suffix], "prompt")
-        before_prefix, before_suffix, before_middle = self._vocabulary.fim_ids
-        prefix, suffix = (self._tokenizer.tokenize(text, parse_special=False) for text in (gap.prefix, gap.suffix))
-        return self._tokenizer.with_one_bos([before_prefix, *prefix, before_suffix, *suffix, before_middle])
-
-    def _fitting(self, tokens: list[int], field: str) -> list[int]:
-        if not tokens:
-            raise BadRequest(f"{field} is empty. Send at least one token.", field=field)
-        if len(tokens) >= self._max_context:
-            raise self._too_long(str(len(tokens)), field)
-        return tokens
-
-    def _refuse_if_huge(self, texts: list[str], field: str) -> None:
-        if sum(map(len, texts)) > _HUGE_PROMPT_CHARS:
-            fewest = self._tokenizer.fewest_tokens(texts, enough=self._max_context)
-            if fewest >= self._max_context:
-                raise self._too_long(f"at least {fewest}", field)
-
-    def _too_long(self, num_tokens: str, field: str) -> BadRequest:
-        return BadRequest(
-            f"This model's maximum context length is {self._max_context} tokens. However, your {field} resulted in "
-            f"{num_tokens} tokens, which leaves no room for an answer. Please reduce the length of the {field}, "
-            "or start the server with a larger --max-context.",
-            field=field,
-            code="context_length_exceeded",
-        )
-
-
-def _texts(chat: Chat) -> Iterator[str]:
-    """Texts that any template puts into the prompt."""
-    for message in chat.messages:
-        yield message.content
-        yield from (call.arguments for call in message.tool_calls)
-    if chat.tool_mode is not ToolMode.NONE:
-        yield from (tool.description for tool in chat.tools)

@@ -27,4 +27,18 @@ MAX_TOKEN_IDS = 2**20
 """One list of token ids."""
 
 MAX_TOKENIZE_CHARS = 2**22
-"""The text of one Tokenize call."""
+"""All the text of one prompt or Tokenize call. A prompt may have 8 for each token of the context, if that is more."""
+
+MAX_TEMPLATE_KWARGS_CHARS = 2**20
+"""`chat_template_kwargs`, as JSON."""
+
+MAX_IMAGES = 512
+MAX_IMAGE_BYTES = 32 * 2**20
+MAX_IMAGE_PIXELS = 2**25
+"""An 8K screenshot fits."""
+
+MAX_JPEG_PIXELS = 2**26
+"""A photo of 64 megapixels fits."""
+
+MAX_IMAGE_TILES = 48
+"""The parts that a model cuts one image into. Each is encoded by itself."""

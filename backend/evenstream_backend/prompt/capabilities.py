@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from evenstream.errors import BadRequest, StartupError
@@ -50,9 +51,19 @@ def with_typed_parts(turns: list[Turn]) -> list[Turn]:
 
 
 def render(template: ChatTemplate, turns: list[Turn], /, tools: list[Any] | None = None, **variables: Any) -> str:
-    return template.render(
-        {"documents": None, "add_generation_prompt": True, **variables, "messages": turns, "tools": tools}
-    )
+    usual = {"documents": None, "add_generation_prompt": True, "enable_thinking": True, **clock(datetime.now())}
+    if "functions" in template.source:
+        usual["functions"] = json.dumps(tools or [], ensure_ascii=False, indent=2)
+    return template.render({**usual, **variables, "messages": turns, "tools": tools})
+
+
+def clock(time: datetime) -> dict[str, Any]:
+    """The ways in which templates ask for the date."""
+    return {"strftime_now": time.strftime, "date_string": f"{time:%d %b %Y}", "datetime": f"{time:%b %d %Y}"}
+
+
+def effort(level: Any) -> dict[str, Any]:
+    return {"reasoning_effort": level, "reasoning_strength": level}
 
 
 def _turn(role: str, content: str, **more: Any) -> Turn:
@@ -132,7 +143,7 @@ def find_capabilities(template: ChatTemplate) -> TemplateCaps:
         late_system=trial.keeps(_SYSTEM, _turn("system", "SecondMark"), _USER, _turn("system", "LateMark")),
         repeated_roles=trial.keeps(_USER, _USER_AGAIN, _ANSWER, _turn("assistant", "MoreMark"), _USER),
         names=trial.keeps(_USER | {"name": "NameMark"}),
-        effort=trial.text(_USER, reasoning_effort="low") not in ("", trial.text(_USER, reasoning_effort="high")),
+        effort=trial.text(_USER, **effort("low")) not in ("", trial.text(_USER, **effort("high"))),
         tools=tool_format is not None and "Describes." in trial.text(_USER, tools=_TOOLS),
         calls=tool_format is not None,
         results=tool_format is not None and keeps_calls(shape.calling(), _result("ResultMark")),

@@ -1,33 +1,48 @@
 """A conversation becomes the text of a prompt."""
 
 import json
+import logging
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from evenstream.errors import BadRequest
+from evenstream.errors import BadRequest, StartupError
 from evenstream.limits import MAX_JSON_DEPTH
-from evenstream_backend.prompt.capabilities import find_capabilities, render
+from evenstream_backend.prompt.capabilities import clock, effort, find_capabilities, render
 from evenstream_backend.prompt.conversation import is_shallow, to_turns
 from evenstream_backend.prompt.escaping import SEAL, SpecialTokenEscaper
-from evenstream_backend.prompt.template import ChatTemplate
-from evenstream_backend.request import Chat, Tool, ToolMode
+from evenstream_backend.prompt.template import ChatTemplate, TemplateOverrun
+from evenstream_backend.request import Chat, Defaults, Message, Tool, ToolMode
+
+logger = logging.getLogger(__name__)
 
 _RESERVED = ("messages", "tools", "bos_token", "eos_token", "raise_exception", "strftime_now", "range", "namespace")
 _SWITCHES = ("enable_thinking", "thinking")
 """The names under which templates take "reason or not"."""
 _TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}
 _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
+_FORGETTERS = ("clear_thinking", "truncate_history_thinking", "drop_thinking")
+"""The names under which templates take "leave out the reasoning of earlier turns"."""
+_END = f"2{secrets.randbits(64):020}"
+"""Marks where a continued message stops. Digits, like `SEAL`."""
 
 
 class ChatRenderer:
-    def __init__(self, template: ChatTemplate, shield: SpecialTokenEscaper) -> None:
+    def __init__(self, template: ChatTemplate, shield: SpecialTokenEscaper, defaults: Defaults | None = None) -> None:
         self._template = template
-        self._shield = shield
+        self._escaper = shield
+        self._defaults = defaults or Defaults()
         self.habits = find_capabilities(template)
+        if name := _reserved_in(self._defaults.template_kwargs):
+            raise StartupError(f"--chat-template-kwargs cannot set {name}, which is the server's. Remove it.")
 
     def render(self, chat: Chat) -> str:
         """The caller's control-token text is still sealed in the result."""
+        if self._defaults.system and all(message.role != "system" for message in chat.messages):
+            chat = replace(chat, messages=(Message("system", self._defaults.system), *chat.messages))
         try:
-            return self._render(chat)
+            return self._render_unfinished(chat) if chat.continue_final_message else self._render(chat)
         except BadRequest as error:
             raise BadRequest(error.message.replace(SEAL, ""), field=error.field, code=error.code) from error
 
@@ -39,52 +54,111 @@ class ChatRenderer:
             return 0
         return None if self.habits.effort else _EFFORT_BUDGETS.get(chat.reasoning_effort or "")
 
+    def _render_unfinished(self, chat: Chat) -> str:
+        """Ends where the last message does, so that the model writes on from there."""
+        *earlier, last = chat.messages
+        if last.role != "assistant" or last.tool_calls:
+            message = "continue_final_message needs a last message that is an assistant's, with no tool calls."
+            raise BadRequest(message, field="continue_final_message")
+        if last.content:
+            marked = (*earlier, replace(last, content=last.content + _END))
+            text, found, _ = self._render(replace(chat, messages=marked, add_generation_prompt=False)).partition(_END)
+            if not found:
+                message = "The model's chat template leaves out the last message, so it cannot be continued."
+                raise BadRequest(message, field="continue_final_message", code="template_error")
+            return text
+        fresh = replace(chat, messages=tuple(earlier), add_generation_prompt=True)
+        if not (last.reasoning_content and (form := self.habits.reasoning_format)):
+            return self._render(fresh)
+        text = self._render(replace(fresh, template_kwargs={**chat.template_kwargs, **dict.fromkeys(_SWITCHES, True)}))
+        return (
+            text + ("" if text.rstrip().endswith(form.open) else form.open) + self._escaper.text(last.reasoning_content)
+        )
+
     def _render(self, chat: Chat) -> str:
         variables = self._variables(chat)
         tools = self._tools(chat) if chat.tool_mode is not ToolMode.NONE else []
+        failure = None
         if tools and self.habits.tools:
             try:
-                return render(self._template, to_turns(chat.messages, self.habits, self._shield), tools, **variables)
-            except BadRequest:
+                return render(self._template, to_turns(chat.messages, self.habits, self._escaper), tools, **variables)
+            except TemplateOverrun:
+                raise
+            except BadRequest as error:
                 # Templates that walk a schema fail on shapes that they do not expect. We can still list the tools.
-                pass
-        instructions = self._instructions(tools) if tools else ""
-        turns = to_turns(chat.messages, self.habits, self._shield, instructions=instructions)
-        return render(self._template, turns, self.habits.no_tools, **variables)
+                failure = error.message.replace(SEAL, "")
+        instructions = self._instructions(tools, chat.tool_mode) if tools else ""
+        turns = to_turns(chat.messages, self.habits, self._escaper, instructions=instructions)
+        text = render(self._template, turns, self.habits.no_tools, **variables)
+        if failure:
+            logger.warning("A request's tools are listed as plain text, since the template fails: %.300r", failure)
+        return text
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
-        for name in _RESERVED:
-            if name in chat.template_kwargs:
-                field = f"chat_template_kwargs.{name}"
-                raise BadRequest(f"{field} is set by the server and cannot be overridden. Remove it.", field=field)
-        variables: dict[str, Any] = {}
+        """The request's keyword arguments win over its other fields, and these over the model's defaults."""
+        if name := _reserved_in(chat.template_kwargs):
+            field = f"chat_template_kwargs.{name}"
+            raise BadRequest(f"{field} is set by the server and cannot be overridden. Remove it.", field=field)
+        variables: dict[str, Any] = {"add_generation_prompt": chat.add_generation_prompt}
+        variables |= clock(chat.time) if chat.time else {}
+        variables |= _with_synonyms({"preserve_reasoning": True, **self._defaults.template_kwargs})
         if chat.reasoning_effort or chat.reasoning_budget is not None:
             variables |= dict.fromkeys(_SWITCHES, self.reasoning_budget(chat) != 0)
         if chat.reasoning_effort and self.habits.effort:
-            variables["reasoning_effort"] = _TEMPLATE_EFFORTS.get(chat.reasoning_effort, chat.reasoning_effort)
-        return variables | {name: self._shield.value(value) for name, value in chat.template_kwargs.items()}
+            variables |= effort(_TEMPLATE_EFFORTS.get(chat.reasoning_effort, chat.reasoning_effort))
+        given = {name: self._escaper.value(value) for name, value in chat.template_kwargs.items()}
+        return variables | _with_synonyms(given)
 
     def _tools(self, chat: Chat) -> list[dict[str, Any]]:
         return [
             {
                 "type": "function",
                 "function": {
-                    "name": self._shield.name(tool.name),
-                    "description": self._shield.text(tool.description),
-                    "parameters": self._shield.value(declared_parameters(tool, index)),
+                    "name": self._escaper.name(tool.name),
+                    "description": self._escaper.text(_description(tool)),
+                    "parameters": self._escaper.value(declared_parameters(tool, index)),
                 },
             }
             for index, tool in enumerate(chat.tools)
         ]
 
-    def _instructions(self, tools: list[dict[str, Any]]) -> str:
+    def _instructions(self, tools: list[dict[str, Any]], mode: ToolMode) -> str:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = self.habits.tool_format.write([("NAME", {"KEY": "VALUE"})])
-        return f"You can call these functions:\n{listing}\nTo call one, write:\n{example}"
+        way_out = "\nIf no function is needed, answer in plain text." if mode is ToolMode.AUTO else ""
+        return f"You can call these functions:\n{listing}\nTo call one, write:\n{example}{way_out}"
+
+
+def _reserved_in(kwargs: Mapping[str, Any]) -> str | None:
+    return next((name for name in _RESERVED if name in kwargs), None)
+
+
+def _with_synonyms(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Each family has its own name for the same switch."""
+    implied: dict[str, Any] = {}
+    for name in _SWITCHES:
+        if isinstance(reasons := kwargs.get(name), bool):
+            implied |= dict.fromkeys(_SWITCHES, reasons)
+    if isinstance(keeps := kwargs.get("preserve_reasoning"), bool):
+        implied |= {"preserve_thinking": keeps, **dict.fromkeys(_FORGETTERS, not keeps)}
+    if "reasoning_effort" in kwargs:
+        implied |= effort(kwargs["reasoning_effort"])
+    return {**implied, **kwargs}
+
+
+def _description(tool: Tool) -> str:
+    """A model that is held to a grammar writes better if it has seen it."""
+    if tool.text_input and tool.text_input.regex:
+        return f"{tool.description}\nThe input must match this regular expression: {tool.text_input.regex}"
+    if tool.text_input and tool.text_input.lark:
+        return f"{tool.description}\nThe input must follow this Lark grammar:\n{tool.text_input.lark}"
+    return tool.description
 
 
 def declared_parameters(tool: Tool, index: int) -> dict[str, Any]:
     """The caller's schema. An empty one means no arguments."""
+    if tool.text_input:
+        return {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
     field = f"tools[{index}].parameters"
     try:
         schema = json.loads(tool.parameters.strip() or "{}")

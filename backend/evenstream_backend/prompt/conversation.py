@@ -17,7 +17,7 @@ from evenstream_backend.request import Message, ToolCall
 def to_turns(
     messages: Sequence[Message], habits: TemplateCaps, shield: SpecialTokenEscaper, *, instructions: str = ""
 ) -> list[Turn]:
-    """`instructions` is added to the system message, and must already be shielded."""
+    """`instructions` is added to the system message, and must already be escaped."""
     if not habits.names:
         messages = _names_into_text(messages)
     tool_names = {call.id: call.name for message in messages for call in message.tool_calls}
@@ -40,7 +40,7 @@ def to_turns(
     if not habits.repeated_roles:
         turns = _joined_runs(turns)
 
-    turns = [_with_call_habits(turn, habits) for turn in turns]
+    turns = [_with_call_shape(turn, habits) for turn in turns]
     return turns if habits.text_content else with_typed_parts(turns)
 
 
@@ -56,26 +56,26 @@ def _names_into_text(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
-def _to_turn(message: Message, tool_names: dict[str, str], habits: TemplateCaps, shield: SpecialTokenEscaper) -> Turn:
+def _to_turn(message: Message, tool_names: dict[str, str], caps: TemplateCaps, escaper: SpecialTokenEscaper) -> Turn:
     def call_id(given: str) -> str:
-        if habits.any_call_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
-            return shield.name(given)
+        if caps.any_call_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
+            return escaper.name(given)
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
-    turn: Turn = {"role": message.role, "content": shield.text(message.content)}
+    turn: Turn = {"role": message.role, "content": escaper.text(message.content)}
     if message.role == "tool":
         turn["tool_call_id"] = call_id(message.tool_call_id)
-        turn["name"] = shield.name(message.name or tool_names.get(message.tool_call_id, ""))
+        turn["name"] = escaper.name(message.name or tool_names.get(message.tool_call_id, ""))
     elif message.name:
-        turn["name"] = shield.name(message.name)
+        turn["name"] = escaper.name(message.name)
     if message.reasoning_content:
-        turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), shield.text(message.reasoning_content))
+        turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), escaper.text(message.reasoning_content))
     if message.tool_calls:
         turn["tool_calls"] = [
             {
                 "id": call_id(call.id),
                 "type": "function",
-                "function": {"name": shield.name(call.name), "arguments": shield.value(_arguments(call))},
+                "function": {"name": escaper.name(call.name), "arguments": escaper.value(_arguments(call))},
             }
             for call in message.tool_calls
         ]
@@ -102,11 +102,11 @@ def is_shallow(value: Any) -> bool:
     return False
 
 
-def _calls_into_text(turn: Turn, habits: TemplateCaps) -> Turn:
+def _calls_into_text(turn: Turn, caps: TemplateCaps) -> Turn:
     if "tool_calls" not in turn:
         return turn
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in turn["tool_calls"]]
-    text = "\n".join(filter(None, [turn["content"], habits.tool_format.write(calls)]))
+    text = "\n".join(filter(None, [turn["content"], caps.tool_format.write(calls)]))
     return {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": text}
 
 
@@ -180,10 +180,10 @@ def _joined(turns: list[Turn]) -> Turn:
     return turns[-1] | {"content": "\n\n".join(turn["content"] for turn in turns if turn["content"])}
 
 
-def _with_call_habits(turn: Turn, habits: TemplateCaps) -> Turn:
+def _with_call_shape(turn: Turn, caps: TemplateCaps) -> Turn:
     if "tool_calls" not in turn:
         return turn
-    if not habits.object_arguments:
+    if not caps.object_arguments:
         for function in (call["function"] for call in turn["tool_calls"]):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    return turn if habits.empty_call_content else turn | {"content": turn["content"] or None}
+    return turn if caps.empty_call_content else turn | {"content": turn["content"] or None}

@@ -8,12 +8,16 @@ takes the seals out again.
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
+from evenstream.errors import BadRequest
+from evenstream_backend.cancellation import check_cancelled
 from evenstream_backend.vocabulary import Vocabulary
 
 SEAL = f"0{secrets.randbits(64):020}"
 """Digits pass unchanged through a template's filters, such as `tojson`, `trim` and `upper`."""
+_MAX_SEALS = 2**17
 
 
 def turn_markers(vocabulary: Vocabulary) -> dict[str, int]:
@@ -38,6 +42,7 @@ class TokenFinder:
     def beginnings(self, text: str, start: int = 0) -> Iterator[tuple[int, int, str | None]]:
         """Each span that is the beginning of a token, with the longest whole token in it."""
         for found in self.first_char.finditer(text, start):
+            check_cancelled()
             start = end = found.start()
             whole = None
             while end < len(text) and (prefix := text[start : end + 1]) in self._prefixes:
@@ -63,9 +68,12 @@ class SpecialTokenEscaper:
         self._cores = {re.sub(r"^\W+|\W+$", "", text) for text in self._finder.texts}
 
     def text(self, text: str) -> str:
-        cuts = [
-            start + 1 for start, end, whole in self._finder.beginnings(text) if whole or self._joint.match(text, end)
-        ]
+        check_cancelled()
+        beginnings = self._finder.beginnings(text)
+        risky = (start + 1 for start, end, whole in beginnings if whole or self._joint.match(text, end))
+        if len(cuts := list(islice(risky, _MAX_SEALS + 1))) > _MAX_SEALS:
+            message = f"A text spells or begins the model's control tokens more than {_MAX_SEALS} times. Send less."
+            raise BadRequest(message, field="messages", code="limit_exceeded")
         # The template may have written a token's beginning just before this text.
         solid = text.lstrip()
         if any(solid[:length] in self._endings for length in self._ending_lengths):
@@ -77,7 +85,7 @@ class SpecialTokenEscaper:
         return name + SEAL if name and name in self._cores else self.text(name)
 
     def value(self, value: Any) -> Any:
-        """Shields every string of a JSON value, keys too."""
+        """Escapes every string of a JSON value, keys too."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, Mapping):

@@ -14,7 +14,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from evenstream.errors import BadRequest, StartupError
+from evenstream.errors import BadRequest, Cancelled, StartupError
+from evenstream_backend.cancellation import check_cancelled
 
 MAX_RENDER_S = 5.0
 MAX_PROMPT_CHARS = 16 * 2**20
@@ -23,9 +24,17 @@ _MAX_EXPONENT = 1024
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
+class TemplateOverrun(BadRequest):
+    """The rendering passed its limit of time or size, so another try would only cost as much again."""
+
+    default_code = "template_error"
+
+
 class ChatTemplate:
     def __init__(self, source: str, *, bos_token: str, eos_token: str, max_render_s: float = MAX_RENDER_S) -> None:
         self.source = source
+        if "\0" in source:
+            raise StartupError("The chat template looks like UTF-16. Save it as UTF-8 for --chat-template.")
         self._max_render_s = max_render_s
         try:
             self._template = _Sandbox().from_string(source, {"bos_token": bos_token, "eos_token": eos_token})
@@ -44,7 +53,7 @@ class ChatTemplate:
                 parts.append(part)
                 num_chars += len(part)
                 _check_size(num_chars)
-        except BadRequest:
+        except (BadRequest, Cancelled):
             raise
         # A template is a program that runs on the caller's data, and can fail in any way that Python can.
         except Exception as error:
@@ -117,10 +126,16 @@ def _refuse(message: object) -> NoReturn:
 
 
 def _check_time() -> None:
+    check_cancelled()
     if time.monotonic() > _deadline.get():
-        raise TimeoutError("it takes too long. Send fewer messages or tools.")
+        raise _overrun("it takes too long")
 
 
 def _check_size(num_chars: int) -> None:
     if num_chars > MAX_PROMPT_CHARS:
-        raise OverflowError(f"its output is longer than {MAX_PROMPT_CHARS} characters.")
+        raise _overrun(f"its output is longer than {MAX_PROMPT_CHARS} characters")
+
+
+def _overrun(reason: str) -> TemplateOverrun:
+    message = f"The model's chat template cannot render these messages: {reason}. Send fewer messages or tools."
+    return TemplateOverrun(message, field="messages")

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evenstream_backend.cancellation import check_cancelled
 from evenstream_backend.prompt.escaping import SEAL, TokenFinder, turn_markers
 from evenstream_backend.vocabulary import Vocabulary
 
@@ -16,6 +18,9 @@ _PART_CHARS = 8192
 # some 30,000 letters overflows the stack and kills the process.
 _RUN_CHARS = 2048
 _RUN = re.compile(r"[^\x00-/:-@\[-`{-\x7f]*|[^A-Za-z0-9]*")
+# No call can be stopped, so a long text goes in several: cut between words, or anywhere if it has none.
+_CALL_CHARS, _MOST_CALL_CHARS = 2**15, 2**18
+_BETWEEN_WORDS = re.compile(r"(?<=\S)(?= [^\W\d_])|(?<=[^\W\d_])(?=[\u3001\u3002\uff01\uff0c\uff1f])")
 _WHITESPACE = " \t\n\v\f\r"
 # Takes the space that SentencePiece puts before any text, and merges with nothing after it.
 _SPACE_CATCHER = "\x02"
@@ -36,8 +41,12 @@ class PromptTokenizer:
         """Like the vocabulary's own `tokenize`, but safe for any text."""
         tokens: list[int] = []
         for part in self._parts(text, self._specials if parse_special else self._added):
-            for piece in self._without_long_runs(part):
-                tokens += self._vocabulary.tokenize(piece, parse_special=parse_special)
+            for start, end in pairwise([0, *self._cuts(part), len(part)]):
+                check_cancelled()
+                # SentencePiece would add a space at each cut.
+                catcher = _SPACE_CATCHER if start and self._vocabulary.adds_space_prefix else ""
+                piece = self._vocabulary.tokenize(catcher + part[start:end], parse_special=parse_special)
+                tokens += piece[self._num_catcher_tokens if catcher else 0 :]
         return tokens
 
     def tokenize_continuation(self, text: str) -> list[int]:
@@ -111,16 +120,17 @@ class PromptTokenizer:
                     start = position
         yield text[start:]
 
-    def _without_long_runs(self, text: str) -> Iterator[str]:
-        start = 0
-        # SentencePiece uses no regular expression, and would add a space at each cut.
-        if not self._vocabulary.adds_space_prefix:
-            for block in range(0, len(text) - _RUN_CHARS, _RUN_CHARS):
-                if _RUN.fullmatch(text, block, block + _RUN_CHARS):
-                    middle = block + _RUN_CHARS // 2
-                    yield text[start:middle]
-                    start = middle
-        yield text[start:]
+    def _cuts(self, text: str) -> Iterator[int]:
+        """A cut between words changes no token, since no token spans it."""
+        last = 0
+        has_regex = not self._vocabulary.adds_space_prefix
+        for block in range(0, len(text) - _RUN_CHARS, _RUN_CHARS):
+            middle, end = block + _RUN_CHARS // 2, block + _RUN_CHARS
+            must_cut = middle - last > _MOST_CALL_CHARS or (has_regex and _RUN.fullmatch(text, block, end))
+            if must_cut or middle - last > _CALL_CHARS:
+                gap = _BETWEEN_WORDS.search(text, middle, end)
+                if gap or must_cut:
+                    yield (last := gap.start() if gap else middle)
 
     def _strips(self, special: str) -> tuple[bool, bool]:
         """Whether a special token swallows the whitespace before it, and after it."""

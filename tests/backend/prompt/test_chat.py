@@ -116,7 +116,8 @@ def test_a_template_with_no_tools_gets_them_and_their_history_as_text():
     assert prompt_text(CHATML, Chat(HELLO + history, (LAMP,))) == (
         "<|im_start|>system\nYou can call these functions:\n"
         f'{{"name": "lamp", "description": "Switches.", "parameters": {LAMP.parameters}}}\n'
-        'To call one, write:\n<tool_call>{"name": "NAME", "arguments": {"KEY": "VALUE"}}</tool_call><|im_end|>\n'
+        'To call one, write:\n<tool_call>{"name": "NAME", "arguments": {"KEY": "VALUE"}}</tool_call>\n'
+        "If no function is needed, answer in plain text.<|im_end|>\n"
         "<|im_start|>user\nHello<|im_end|>\n"
         '<|im_start|>assistant\n<tool_call>{"name": "lamp", "arguments": {"on": true}}</tool_call><|im_end|>\n'
         "<|im_start|>user\n<tool_response>done</tool_response><|im_end|>\n<|im_start|>assistant\n"
@@ -173,8 +174,6 @@ AWKWARD = (
 def test_no_real_template_drops_any_part_of_an_awkward_conversation():
     lost = {}
     for name, source in templates().items():
-        if "firefunction" in name:  # It needs variables of its own even for one message.
-            continue
         renderer = ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), SpecialTokenEscaper(()))
         for tools in ((), (LAMP, ODD)):
             try:

@@ -1,0 +1,81 @@
+"""Reads a picture's file as people send it, and gives the pixels that a viewer would show."""
+
+import hashlib
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from evenstream import limits
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_QUARTER_TURNS = (5, 6, 7, 8)
+# No encoder reads more, so larger pictures are scaled down before they are copied.
+_MOST_PIXELS = 2**23
+_LOW_DETAIL_SIDE = 512
+
+
+class Unreadable(Exception):
+    """Its text says why, and what to do."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Holds only the file, since a request may wait for long and pixels are large."""
+
+    data: bytes = field(repr=False)
+    size: tuple[int, int]
+    """The width and the height of `pixels`."""
+    digest: bytes
+
+    @staticmethod
+    def open(data: bytes, *, low_detail: bool) -> "Picture":
+        """Reads only the header."""
+        if len(data) > limits.MAX_IMAGE_BYTES:
+            raise Unreadable(f"has {len(data):,} bytes; the limit is {limits.MAX_IMAGE_BYTES:,}. Compress it.")
+        with _opened(data) as image:
+            # PNG's own `getexif` would decode the whole picture.
+            is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            width, height = image.size[::-1] if is_turned else image.size
+        scale = _LOW_DETAIL_SIDE / max(width, height) if low_detail else math.sqrt(_MOST_PIXELS / (width * height))
+        if scale < 1:
+            width, height = max(round(width * scale), 1), max(round(height * scale), 1)
+        return Picture(data, (width, height), hashlib.sha256(data).digest())
+
+    def pixels(self) -> bytes:
+        """Upright RGB, on white where it is transparent. Of an animation, the first frame."""
+        with _opened(self.data) as file:
+            Image.Image.getexif(file)  # Keeps the orientation that `open` saw.
+            ImageOps.exif_transpose(file, in_place=True)
+            image = file if file.mode != "I;16" else Image.fromarray((np.asarray(file) >> 8).astype(np.uint8))
+            if (mode := "RGBA" if image.has_transparency_data else "RGB") != image.mode:
+                image = image.convert(mode)
+            image = image.resize(self.size, reducing_gap=2)
+        if image.mode == "RGBA":
+            image = Image.alpha_composite(Image.new("RGBA", self.size, "white"), image).convert("RGB")
+        return image.tobytes()
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            if image.width * image.height > (limits.MAX_JPEG_PIXELS if _is_jpeg(image) else limits.MAX_IMAGE_PIXELS):
+                raise Image.DecompressionBombError
+            yield image
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        most = f"{limits.MAX_IMAGE_PIXELS:,}, or {limits.MAX_JPEG_PIXELS:,} for a JPEG"
+        raise Unreadable(f"has too many pixels; the limit is {most}. Scale it down.") from None
+    except UnidentifiedImageError:
+        raise Unreadable("is not a PNG, JPEG, WebP or GIF file. Convert it to one of these.") from None
+    # Pillow reports damage in many ways: OSError, SyntaxError, ValueError, struct.error and more.
+    except Exception as error:
+        raise Unreadable(f"is cut short or damaged ({error}). Send the whole file.") from error
+
+
+def _is_jpeg(image: Image.Image) -> bool:
+    return image.format in ("JPEG", "MPO")
