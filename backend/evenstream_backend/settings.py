@@ -24,7 +24,9 @@ JsonObject = Annotated[
 
 
 class BackendSettings(SharedSettings):
-    model: str = Field(STARTER_MODEL, description="A GGUF file, a checkpoint folder, or a hub repo[:quant].")
+    model: str = Field(
+        STARTER_MODEL, description="A GGUF file, a checkpoint folder, a hub repo[:quant], or ollama:NAME."
+    )
     model_name: str | None = Field(None, description="The name that replies give. Default: the repo's or file's.")
     alias: Repeatable = Field([], description="Another name that selects the model. Repeatable.")
     lora: Repeatable = Field([], description="A GGUF LoRA adapter, as NAME=PATH or PATH, served as NAME. Repeatable.")

@@ -1,12 +1,13 @@
 """The input of one llama_decode."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
-from evenstream_backend.engine.model import Feed
+from evenstream_backend.engine.model import Embeddings, Feed
 
 
 class Batch:
@@ -29,7 +30,8 @@ class Batch:
             logits=self._wants_logits.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
 
-    def fill(self, feeds: Sequence[Feed], lengths: Sequence[int]) -> llama_cpp.llama_batch:
+    def fill(self, feeds: Sequence[Feed], lengths: Sequence[int] | Mapping[int, int]) -> llama_cpp.llama_batch:
+        """`lengths` gives, for each slot, the position of its feed's first token."""
         self._wants_logits[:] = 0
         start = 0
         for feed in feeds:
@@ -41,3 +43,12 @@ class Batch:
             start = end
         self._batch.n_tokens = start
         return self._batch
+
+    def fill_rows(self, slot: int, rows: Embeddings, positions: NDArray[np.int32]) -> llama_cpp.llama_batch:
+        """Embeddings in place of tokens. `positions` has a row for each of the model's axes."""
+        self._rows = np.ascontiguousarray(rows, np.float32), np.ascontiguousarray(positions, np.int32)
+        batch = llama_cpp.llama_batch.from_buffer_copy(self.fill([Feed(slot, [0] * len(rows))], {slot: 0}))
+        batch.token = None
+        batch.embd = self._rows[0].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        batch.pos = self._rows[1].ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+        return batch

@@ -1,4 +1,4 @@
-"""A llama.cpp context with a KV region for each slot, behind the engine's `Model` protocol."""
+"""A llama.cpp context behind the engine's `Model` protocol, with one KV pool or a region for each slot."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,16 +7,20 @@ from typing import Any
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from evenstream_backend.engine.constraint import Logits
-from evenstream_backend.engine.model import Aborted, DecodeFailed, Feed, State
+from evenstream_backend.engine.model import Aborted, DecodeFailed, Feed, MediaRows, State
 from evenstream_backend.llama import library
 from evenstream_backend.llama.batch import Batch
+from evenstream_backend.llama.buffers import read_buffers, read_cell_bytes
 from evenstream_backend.llama.library import AbortFlag
+from evenstream_backend.llama.positions import Extent
 from evenstream_backend.llama.weights import Weights
-from evenstream_backend.settings import CacheType
+from evenstream_backend.settings import MAX_PARALLEL, CacheType
 
 _GGML_TYPES: dict[CacheType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+_WHOLE, _PARTIAL = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 @dataclass(frozen=True)
@@ -26,40 +30,54 @@ class ContextOptions:
     max_batch: int
     max_logits: int
     threads: int
-    flash_attention: bool = False
+    flash_attention: bool | None = False
+    """None leaves it to llama.cpp, which checks that the device has it."""
     cache_type: CacheType = "f16"
+    pool_tokens: int | None = None
 
 
 class LlamaContext:
     def __init__(self, weights: Weights, options: ContextOptions) -> None:
-        self._adapters = weights.adapters
-        self._adapter = ""
-        self._handle = _create(weights, options)
-        self._abort = AbortFlag(self._handle)
-        self._memory = llama_cpp.llama_get_memory(self._handle)
         self.vocabulary_size = weights.vocabulary_size
-        self._suppressed = weights.suppressed_tokens
-
         self.num_slots = options.num_slots
-        self.max_context = min(options.max_context, llama_cpp.llama_n_ctx_seq(self._handle))
-        self.max_batch = min(options.max_batch, llama_cpp.llama_n_ubatch(self._handle))
-        self._max_logits = options.max_logits
-        self._window = llama_cpp.llama_model_n_swa(weights.handle)
+        self.pool_tokens = options.pool_tokens
+        self._window = weights.window
         self.undoes_decodes = not weights.is_recurrent
         self.rewinds_freely = self.undoes_decodes and not self._window
-        self._lengths = [0] * self.num_slots
+        # A slot costs nothing but a number, unless it needs a window or a recurrent state.
+        has_free_slots = self.pool_tokens and self.rewinds_freely
+        self.num_spare_slots = min(self.num_slots, MAX_PARALLEL - self.num_slots) if has_free_slots else 0
+        self._extents = [Extent()] * (self.num_slots + self.num_spare_slots)
+
+        with library.recording() as log:
+            self._handle = _create(weights, options, len(self._extents))
+        self.buffers, self.cell_bytes = read_buffers(log), read_cell_bytes(log)
+        self.has_flash_attention = options.flash_attention or any("Flash Attention enabled" in line for line in log)
+        self.max_context = min(options.max_context, self.pool_tokens or llama_cpp.llama_n_ctx_seq(self._handle))
+        self.max_batch = min(options.max_batch, llama_cpp.llama_n_ubatch(self._handle))
+        self._max_logits = options.max_logits
+        self._row_size = llama_cpp.llama_model_n_embd_inp(weights.handle)
+        self._suppressed = weights.suppressed_tokens
+        self._adapters = weights.adapters
+        self._adapter = ""
+        self._abort = AbortFlag(self._handle)
+        self._memory = llama_cpp.llama_get_memory(self._handle)
         self._batch = Batch(self.max_batch, self.num_slots)
 
     def decode(self, feeds: Sequence[Feed]) -> Logits:
         num_rows = self._check(feeds)
         try:
-            library.decode(self._handle, self._batch.fill(feeds, self._lengths))
+            if media := feeds[0].media:
+                self._decode_media(feeds[0].slot, media)
+            else:
+                positions = {feed.slot: self._extents[feed.slot].position for feed in feeds}
+                library.decode(self._handle, self._batch.fill(feeds, positions))
         except (Aborted, DecodeFailed):
             for feed in feeds:
-                self._cut(feed.slot, self._lengths[feed.slot] if self.undoes_decodes else 0)
+                self._cut(feed.slot, self.length(feed.slot) if self.undoes_decodes else 0)
             raise
         for feed in feeds:
-            self._lengths[feed.slot] += len(feed.tokens)
+            self._extents[feed.slot] = self._extents[feed.slot].extended(len(feed.tokens), feed.media)
         if not num_rows:
             llama_cpp.llama_synchronize(self._handle)  # A GPU is still at work, and the caller is timing it.
             return np.empty((0, self.vocabulary_size), np.float32)
@@ -70,37 +88,52 @@ class LlamaContext:
         return logits
 
     def length(self, slot: int) -> int:
-        return self._lengths[slot]
+        return self._extents[slot].length
 
     def rewind_floor(self, slot: int) -> int:
         if self.rewinds_freely:
             return 0
+        extent = self._extents[slot]
         if not self.undoes_decodes:
-            return self._lengths[slot]
+            return extent.length
         # The next token needs the window before it, and the oldest positions have been overwritten.
-        oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-        return min(oldest + self._window - 1, self._lengths[slot]) if oldest > 0 else 0
+        oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+        return min(oldest + extent.lag + self._window - 1, extent.length) if oldest > 0 else 0
 
     def truncate(self, slot: int, length: int) -> None:
-        if length < self._lengths[slot]:
+        if length < self.length(slot):
+            length = self._extents[slot].cut(length).length
             self._cut(slot, length if length >= self.rewind_floor(slot) else 0)
 
+    def share(self, source: int, target: int, length: int) -> None:
+        assert self.pool_tokens, "between regions, llama.cpp aborts on a partial copy"
+        self._extents[target] = extent = self._extents[source].cut(length)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, extent.position)
+        if self._window and extent.length >= self.rewind_floor(source):
+            # llama.cpp never reuses a shared cell of the window's cache, which has room for one window a slot.
+            self.restore_checkpoint(target, self.save_checkpoint(target), extent.length)
+
     def state_size(self, slot: int) -> int:
-        return int(llama_cpp.llama_state_seq_get_size(self._handle, slot))
+        return self._state_size(slot, _WHOLE) + self._extents[slot].to_bytes().size
 
     def save(self, slot: int) -> State:
-        data = np.empty(self.state_size(slot), np.uint8)
-        llama_cpp.llama_state_seq_get_data(self._handle, _as_bytes(data), data.size, slot)
         # A saved sliding window leaves out the older positions that the slot itself still has.
-        length = self._lengths[slot]
-        return State(data, length if 0 < self._window < length else self.rewind_floor(slot))
+        length = self.length(slot)
+        return State(self._read(slot, _WHOLE), length if 0 < self._window < length else self.rewind_floor(slot))
 
     def restore(self, slot: int, state: State) -> None:
         self._cut(slot, 0)
-        if llama_cpp.llama_state_seq_set_data(self._handle, _as_bytes(state.data), state.data.size, slot):
-            self._lengths[slot] = llama_cpp.llama_memory_seq_pos_max(self._memory, slot) + 1
+        if self._write(slot, state, _WHOLE):
+            self._extents[slot] = Extent.from_trailer(state.data)
         else:
             self._cut(slot, 0)
+
+    def save_checkpoint(self, slot: int) -> State:
+        return State(self._read(slot, _PARTIAL), self.length(slot))
+
+    def restore_checkpoint(self, slot: int, state: State, length: int) -> None:
+        fits = length <= self.length(slot) and self._extents[slot].cut(length) == Extent.from_trailer(state.data)
+        self._cut(slot, length if fits and self._write(slot, state, _PARTIAL) else 0)
 
     def use_adapter(self, name: str) -> None:
         if name != self._adapter:
@@ -117,20 +150,48 @@ class LlamaContext:
     def close(self) -> None:
         llama_cpp.llama_free(self._handle)
 
+    def _decode_media(self, slot: int, media: MediaRows) -> None:
+        batch = self._batch.fill_rows(slot, media.rows, self._extents[slot].positions_of(media))
+        llama_cpp.llama_set_causal_attn(self._handle, not media.media.is_indivisible)
+        try:
+            library.decode(self._handle, batch)
+        finally:
+            llama_cpp.llama_set_causal_attn(self._handle, True)
+
     def _cut(self, slot: int, length: int) -> None:
-        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
+        extent = self._extents[slot].cut(length)
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, extent.position, -1):
             llama_cpp.llama_memory_seq_rm(self._memory, slot, 0, -1)
-            length = 0
-        self._lengths[slot] = length
+            extent = Extent()
+        self._extents[slot] = extent
+
+    def _state_size(self, slot: int, flags: int) -> int:
+        return int(llama_cpp.llama_state_seq_get_size_ext(self._handle, slot, flags))
+
+    def _read(self, slot: int, flags: int) -> NDArray[np.uint8]:
+        size, trailer = self._state_size(slot, flags), self._extents[slot].to_bytes()
+        data = np.empty(size + trailer.size, np.uint8)
+        llama_cpp.llama_state_seq_get_data_ext(self._handle, _as_bytes(data), size, slot, flags)
+        data[size:] = trailer
+        return data
+
+    def _write(self, slot: int, state: State, flags: int) -> bool:
+        data = state.data
+        return bool(llama_cpp.llama_state_seq_set_data_ext(self._handle, _as_bytes(data), data.size, slot, flags))
 
     def _check(self, feeds: Sequence[Feed]) -> int:
         """Returns the number of rows of logits."""
         for feed in feeds:
             if not 0 <= feed.slot < self.num_slots or not feed.tokens:
                 raise DecodeFailed(f"slot {feed.slot} does not exist or has nothing to read")
-            if self._lengths[feed.slot] + len(feed.tokens) > self.max_context:
+            if self.length(feed.slot) + len(feed.tokens) > self.max_context:
                 raise DecodeFailed(f"slot {feed.slot} would pass its {self.max_context} tokens")
-            if min(feed.tokens) < 0 or max(feed.tokens) >= self.vocabulary_size:
+            if feed.media:
+                tile, _, rows = feed.media
+                is_cut = tile.is_indivisible and len(rows) < tile.num_tokens
+                if len(feeds) > 1 or feed.logits_for or is_cut or rows.shape != (len(feed.tokens), self._row_size):
+                    raise DecodeFailed("an image's rows do not fit the pass")
+            elif min(feed.tokens) < 0 or max(feed.tokens) >= self.vocabulary_size:
                 raise DecodeFailed("a token id lies outside the vocabulary")
         num_rows = sum(len(feed.logits_for) for feed in feeds)
         if sum(len(feed.tokens) for feed in feeds) > self.max_batch or num_rows > self._max_logits:
@@ -138,18 +199,20 @@ class LlamaContext:
         return num_rows
 
 
-def _create(weights: Weights, options: ContextOptions) -> llama_cpp.llama_context_p:
+def _create(weights: Weights, options: ContextOptions, num_sequences: int) -> llama_cpp.llama_context_p:
     params = llama_cpp.llama_context_default_params()
-    params.n_seq_max = options.num_slots
-    params.n_ctx = options.num_slots * -(-options.max_context // 256) * 256  # It pads each region so anyway.
+    params.n_seq_max = num_sequences
+    params.kv_unified = bool(options.pool_tokens)
+    # llama.cpp pads each region to 256 cells anyway.
+    params.n_ctx = options.pool_tokens or num_sequences * -(-options.max_context // 256) * 256
     params.n_batch = params.n_ubatch = options.max_batch
-    params.n_outputs_max = options.max_logits
+    params.n_outputs_max = max(options.max_logits, num_sequences)
     params.n_threads = params.n_threads_batch = options.threads
-    params.flash_attn_type = int(options.flash_attention)
+    params.flash_attn_type = {None: -1, False: 0, True: 1}[options.flash_attention]
     params.type_k = params.type_v = _GGML_TYPES[options.cache_type]
-    params.kv_unified = params.swa_full = False
+    params.swa_full = False
     params.no_perf = True
-    return library.create_context(weights.handle, params)
+    return weights.kernels.create_context(weights.handle, params)
 
 
 def _as_bytes(data: np.ndarray) -> Any:

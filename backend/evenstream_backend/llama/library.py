@@ -1,10 +1,14 @@
 """Starts llama.cpp, routes its log, stops its passes, and turns its failures into exceptions."""
 
+import contextlib
 import ctypes
 import functools
 import logging
+import mmap
+import sys
 from collections import deque
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -17,9 +21,11 @@ logger = logging.getLogger("llama.cpp")
 
 _GGML_LOG_LEVEL_ERROR = 4
 _DECODE_ABORTED = 2
+_DEVICE_GPU, _DEVICE_INTEGRATED_GPU = 1, 2
 
 recent_errors: deque[str] = deque(maxlen=8)
 """llama.cpp reports a failure as a null pointer or a code, and gives the cause only in its log."""
+_recordings: list[list[str]] = []
 
 
 class ContextRefused(StartupError):
@@ -27,23 +33,58 @@ class ContextRefused(StartupError):
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
+def log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
     line = text.decode(errors="replace").strip()
     if level == _GGML_LOG_LEVEL_ERROR:
         recent_errors.append(line)
+    for lines in _recordings:
+        lines.append(line)
     if line.strip("."):
         logger.debug("%s", line)
 
 
 @functools.cache
 def start() -> None:
-    llama_cpp.llama_log_set(_log, ctypes.c_void_p())
+    llama_cpp.llama_log_set(log, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
 
 
-def has_gpu() -> bool:
+@contextlib.contextmanager
+def recording() -> Iterator[list[str]]:
+    """Collects the log of a load, which is llama.cpp's only account in C of what it allocates and decides."""
+    recent_errors.clear()
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
+def ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of the ggml that the loaded llama.cpp is linked to. The bindings leave these out."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+
+
+class Gpu(NamedTuple):
+    free_bytes: int
+    shares_ram: bool
+
+
+def gpus() -> list[Gpu]:
+    """Those that llama.cpp spreads a model over. It takes an integrated one only if there is no other."""
     start()
-    return bool(llama_cpp.llama_supports_gpu_offload())
+    found: dict[int, list[Gpu]] = {_DEVICE_GPU: [], _DEVICE_INTEGRATED_GPU: []}
+    for index in range(ggml("ggml_backend_dev_count", ctypes.c_size_t)()):
+        device = ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)(index)
+        if (kind := ggml("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)(device)) in found:
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            ggml("ggml_backend_dev_memory", None, *[ctypes.c_void_p] * 3)(device, *map(ctypes.byref, (free, total)))
+            found[kind].append(Gpu(free.value, kind == _DEVICE_INTEGRATED_GPU or sys.platform == "darwin"))
+    return found[_DEVICE_GPU] or found[_DEVICE_INTEGRATED_GPU]
+
+
+def has_gpu() -> bool:
+    return bool(gpus())
 
 
 def first_error() -> str:
@@ -75,6 +116,12 @@ def floats(pointer: Any, count: int) -> NDArray[np.float32]:
     return np.frombuffer(
         memoryview((ctypes.c_float * count).from_address(ctypes.addressof(pointer.contents))), np.float32
     )
+
+
+def advise(start: int, end: int, advice: int) -> None:
+    """`madvise` on the whole pages between two addresses."""
+    start, end = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, end // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(end - start, 0)), advice)
 
 
 class AbortFlag:

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import mmap
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ import llama_cpp
 
 from evenstream.errors import StartupError
 from evenstream_backend.llama import library
+from evenstream_backend.llama.buffers import RAM, WEIGHTS, read_buffers
+from evenstream_backend.llama.kernels import Kernels
 from evenstream_backend.llama.vocabulary import LlamaVocabulary
 
 _MADV_COLLAPSE = 25
@@ -18,32 +22,70 @@ _MADV_COLLAPSE = 25
 def prefer_huge_pages(path: Path) -> None:
     """A pass reads every weight once, so with 4 KB pages it misses the TLB all the way. The pages stay in the page
     cache, shared with other replicas and ready for a restart. Does nothing where the system cannot."""
-    ending = f" {path.resolve()}"
-    with contextlib.suppress(OSError):
-        for mapping in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-            if mapping.endswith(ending):
-                start, end = (int(address, 16) for address in mapping.split()[0].split("-"))
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
+    _advise((mapping for mapping in _mapped_files() if mapping.endswith(f" {path.resolve()}")), _MADV_COLLAPSE)
+
+
+def _mapped_files() -> set[str]:
+    maps = Path("/proc/self/maps")
+    return (
+        {line for line in maps.read_text(errors="replace").splitlines() if " r--s " in line} if maps.exists() else set()
+    )
+
+
+def _advise(mappings: Iterable[str], advice: int) -> None:
+    for mapping in mappings:
+        start, end = (int(address, 16) for address in mapping.split()[0].split("-"))
+        library.advise(start, end, advice)
 
 
 class Weights:
-    """Stays loaded until `close`. For a split GGUF, `path` is the first part."""
+    """Stays loaded until `close`. For a split GGUF, `path` is the first part.
 
-    def __init__(self, path: Path, *, gpu_layers: int | None = None, vocabulary_only: bool = False) -> None:
+    With `is_dry` no tensor is read. A context on such weights cannot run, but tells what it would allocate.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        gpu_layers: int | None = None,
+        vocabulary_only: bool = False,
+        is_dry: bool = False,
+        kernels: str = "auto",
+        threads: int = 1,
+    ) -> None:
         self.on_gpu = library.has_gpu() and gpu_layers != 0
+        self.kernels = Kernels("stock" if vocabulary_only else kernels, on_gpu=self.on_gpu)
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
         params.vocab_only = vocabulary_only
-        library.recent_errors.clear()
-        handle = llama_cpp.llama_model_load_from_file(bytes(path), params)
+        if is_dry:
+            params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
+        mapped_before = _mapped_files()
+        with library.recording() as log:
+            handle = self.kernels.load_model(path, params, threads)
         if not handle:
             raise StartupError(f"{path} cannot be loaded: {library.first_error()}")
-        if not self.on_gpu:
+        if not self.on_gpu and not self.kernels.num_repacked_bytes:
             prefer_huge_pages(path)
+        if not self.on_gpu and sum("model buffer size" in line for line in log) > 1:
+            # Tensors were repacked, and their first copy is dead. What is still read from the file faults in again.
+            _advise(_mapped_files() - mapped_before, mmap.MADV_DONTNEED)
         self.handle = handle
+        self.dependents = contextlib.ExitStack()
+        """Closes what was built on these weights, before they are freed."""
+        self.dependents.callback(llama_cpp.llama_model_free, handle)
         self.adapters: dict[str, Any] = {}
         self.architecture = self.metadata("general.architecture") or ""
         self.num_bytes: int = llama_cpp.llama_model_size(handle)
+        self.buffers = read_buffers(log)
+        # A mapped buffer spans the tensors that were copied out of it, and those pages are not needed again.
+        self.buffers[RAM, WEIGHTS] = min(self.buffers[RAM, WEIGHTS], self.num_bytes)
+        self.num_layers: int = llama_cpp.llama_model_n_layer(handle)
+        self.gpu_layers = min(self.num_layers + 1, gpu_layers or self.num_layers + 1) if self.on_gpu else 0
+        """As llama.cpp counts them: the output layer is the first."""
+        self.window: int = llama_cpp.llama_model_n_swa(handle)
+        self.width: int = llama_cpp.llama_model_n_embd(handle)
         self.num_parameters: int = llama_cpp.llama_model_n_params(handle)
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
         self.is_recurrent = bool(llama_cpp.llama_model_is_recurrent(handle) or llama_cpp.llama_model_is_hybrid(handle))
@@ -61,6 +103,13 @@ class Weights:
         is_causal = self.metadata(f"{self.architecture}.attention.causal") != "false"
         is_other = llama_cpp.llama_model_has_encoder(self.handle) or llama_cpp.llama_model_is_diffusion(self.handle)
         return is_causal and not is_other
+
+    @property
+    def quantization(self) -> str:
+        """As file names give it, such as Q4_K_M."""
+        stated = self.metadata("general.file_type")
+        names = (name for name, number in vars(llama_cpp).items() if "_FTYPE_" in name and str(number) == stated)
+        return next(names, "").removeprefix("LLAMA_FTYPE_").removeprefix("MOSTLY_").removeprefix("ALL_")
 
     @property
     def num_heads(self) -> int:
@@ -94,4 +143,4 @@ class Weights:
         self.adapters[name] = adapter
 
     def close(self) -> None:
-        llama_cpp.llama_model_free(self.handle)
+        self.dependents.close()

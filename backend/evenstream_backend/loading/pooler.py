@@ -1,19 +1,24 @@
 """Loads an embedding or reranking model."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from evenstream.errors import StartupError
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.llama.pooling import POOLING_TYPES, PoolingContext
 from evenstream_backend.llama.weights import Weights
-from evenstream_backend.loading import resources
+from evenstream_backend.loading import memory
+from evenstream_backend.loading.contexts import most_threads
 from evenstream_backend.pooling.batcher import Batcher
 from evenstream_backend.pooling.inputs import InputFormat
 from evenstream_backend.prompt.tokenizer import PromptTokenizer
 from evenstream_backend.settings import BackendSettings, Pooling
 from evenstream_backend.vocabulary import Vocabulary
 
-_LONGEST_DEFAULT_CONTEXT = 2048  # An input is read in one pass, whose memory grows with the square of its length.
+logger = logging.getLogger(__name__)
+
+_LONGEST_DEFAULT_CONTEXT = 2048  # An encoder reads an input in one pass, whose memory grows with the square of it.
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class Pooler:
     vocabulary: Vocabulary
     inputs: InputFormat
     batcher: Batcher
+    close: Callable[[], None] = lambda: None
+    """Frees the model, once nothing runs on it."""
 
 
 def pooling_of(weights: Weights) -> Pooling | None:
@@ -30,15 +37,16 @@ def pooling_of(weights: Weights) -> Pooling | None:
 
 
 def load_pooler(weights: Weights, info: pb.ModelInfo, pooling: Pooling, settings: BackendSettings) -> Pooler:
-    if settings.lora or settings.draft_model:
-        raise StartupError(f"--lora and --draft-model are for text models, and {info.name} is not one.")
-    if pooling == "rank" and weights.chat_template("rerank"):
-        raise StartupError(f"{info.name} reranks through a prompt template. Only cross-encoders are supported.")
+    if settings.lora or settings.draft_model or settings.mmproj:
+        raise StartupError(f"--lora, --draft-model and --mmproj are for text models, and {info.name} is not one.")
     # An encoder has no position past its trained length. One --max-context may be meant for a chat model too.
     max_context = min(settings.max_context or _LONGEST_DEFAULT_CONTEXT, weights.trained_context)
-    context = PoolingContext(weights, pooling, max_context, settings.threads or resources.usable_cores())
+    context = PoolingContext(weights, pooling, max_context, most_threads(settings))
+    weights.dependents.callback(context.close)
+    context.pool([[0]])  # Pages the weights in, and shows which kernels run.
     info.task = pb.TASK_RERANK if pooling == "rank" else pb.TASK_EMBED
     info.embedding_size = 0 if pooling == "rank" else context.size
+    info.kernels = weights.kernels.describe()
     inputs = InputFormat(
         PromptTokenizer(weights.vocabulary),
         max_context,
@@ -46,4 +54,8 @@ def load_pooler(weights: Weights, info: pb.ModelInfo, pooling: Pooling, settings
         second_text_offset=int(weights.metadata("evenstream.second_text_token_offset") or 0),
         decomposes=weights.metadata("tokenizer.ggml.normalizer.strip_accents") == "true",
     )
-    return Pooler(info, weights.vocabulary, inputs, Batcher(context))
+    if pooling == "rank" and (template := weights.chat_template("rerank")):
+        inputs = inputs.through(template)
+    logger.info("Kernels: %s", info.kernels)
+    memory.log_account(weights, weights.buffers + context.buffers)
+    return Pooler(info, weights.vocabulary, inputs, Batcher(context), weights.close)

@@ -41,6 +41,8 @@ class PoolingJob:
     result: Future[Vectors]
     rows: list[Vectors] = field(default_factory=list)
     cancelled: bool = False
+    is_idle: bool = False
+    """It runs only while no other request waits, and never shares a pass with one."""
 
     @property
     def num_left(self) -> int:
@@ -53,7 +55,7 @@ class Batcher:
         self.totals = Totals()
         self.jobs: list[PoolingJob] = []
         self.aborter = Aborter(model.set_aborting)
-        self._ledger = FairShare()
+        self._shares = FairShare()
 
     @property
     def has_waiting(self) -> bool:
@@ -61,7 +63,7 @@ class Batcher:
 
     def submit(self, job: PoolingJob) -> None:
         self.jobs.append(job)
-        self._ledger.enter(job.caller)
+        self._shares.enter(job.caller)
 
     def cancel(self, job: PoolingJob) -> None:
         if job in self.jobs:
@@ -82,7 +84,8 @@ class Batcher:
         """The least served caller goes first, and of one caller's requests the one that is nearest its end."""
         batch: list[tuple[PoolingJob, Sequence[int]]] = []
         num_tokens = 0
-        for job in sorted(self.jobs, key=lambda job: (self._ledger.served(job.caller), job.num_left)):
+        jobs = [job for job in self.jobs if not job.is_idle] or self.jobs
+        for job in sorted(jobs, key=lambda job: (self._shares.served(job.caller), job.num_left)):
             for tokens in job.inputs[len(job.rows) : len(job.rows) + self.model.max_inputs - len(batch)]:
                 num_tokens += len(tokens)
                 if batch and num_tokens > self.model.best_batch:
@@ -109,7 +112,7 @@ class Batcher:
         for (job, tokens), row in zip(batch, rows, strict=True):
             job.rows.append(row)
             self.totals.prompt_tokens += len(tokens)
-            self._ledger.charge(job.caller, len(tokens))
+            self._shares.charge(job.caller, len(tokens))
             if not job.num_left:
                 vectors = np.stack(job.rows)
                 self._settle(
@@ -126,4 +129,4 @@ class Batcher:
 
     def _remove(self, job: PoolingJob) -> None:
         self.jobs.remove(job)
-        self._ledger.leave(job.caller)
+        self._shares.leave(job.caller)

@@ -1,0 +1,105 @@
+"""Opens a text model's context, and its draft model's, in the layout and at the sizes that suit the machine."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from evenstream.errors import StartupError
+from evenstream_backend.engine.planner import MAX_LOGITS
+from evenstream_backend.llama.context import ContextOptions, LlamaContext
+from evenstream_backend.llama.library import ContextRefused
+from evenstream_backend.llama.weights import Weights
+from evenstream_backend.loading import resources
+from evenstream_backend.loading.sizing import Footprint, Sizes, choose_pool, choose_sizes
+from evenstream_backend.settings import BackendSettings
+
+logger = logging.getLogger(__name__)
+
+_CPU_BATCH, _GPU_BATCH = 256, 1024
+
+
+def most_threads(settings: BackendSettings) -> int:
+    return settings.threads or resources.usable_cores()
+
+
+def base_options(weights: Weights, settings: BackendSettings, least_batch: int = 1) -> ContextOptions:
+    """All but the sizes."""
+    return ContextOptions(
+        num_slots=1,
+        max_context=256,
+        max_batch=max(_GPU_BATCH if weights.on_gpu else _CPU_BATCH, least_batch),
+        max_logits=MAX_LOGITS,
+        threads=most_threads(settings),
+        flash_attention=_flash_attention(weights, settings),
+        cache_type=settings.kv_cache_type,
+    )
+
+
+def open_contexts(
+    models: Sequence[Weights],
+    options: ContextOptions,
+    settings: BackendSettings,
+    footprint: Footprint,
+    free_bytes: float,
+    share: float,
+) -> list[LlamaContext]:
+    """The first of `models` is the one served. The contexts close with it."""
+    weights = models[0]
+    while True:
+        sizes = _choose(weights, settings, footprint, free_bytes, share)
+        options = replace(
+            options,
+            num_slots=sizes.num_slots,
+            max_context=sizes.max_context,
+            pool_tokens=sizes.pool_tokens,
+            max_logits=max(options.max_logits, sizes.num_slots),
+        )
+        try:
+            with ExitStack() as opened:
+                contexts = [opened.enter_context(closing(LlamaContext(model, options))) for model in models]
+                weights.dependents.push(opened.pop_all())
+        except ContextRefused:  # Layers do not spread evenly over several GPUs, so one can be full before the rest.
+            free_bytes = min(free_bytes, footprint.total_bytes(*sizes)) * 0.9
+        else:
+            _log_sizes(sizes, weights, settings)
+            return contexts
+
+
+def _choose(
+    weights: Weights, settings: BackendSettings, footprint: Footprint, free_bytes: float, share: float
+) -> Sizes:
+    given = weights.trained_context, settings.parallel, settings.max_context
+    if suits_a_pool(weights, settings) and (footprint.token_bytes or footprint.window_token_bytes):
+        return choose_pool(footprint, free_bytes, *given, settings.kv_pool_tokens)
+    return Sizes(*choose_sizes(footprint, free_bytes, *given, most_tokens=settings.kv_pool_tokens, share=share))
+
+
+def suits_a_pool(weights: Weights, settings: BackendSettings) -> bool:
+    """With llama.cpp's own attention, each request in a pool pays for its neighbours' depth."""
+    return settings.flash_attention != "off" and weights.kernels.attends(settings.kv_cache_type)
+
+
+def _flash_attention(weights: Weights, settings: BackendSettings) -> bool | None:
+    is_quantised = settings.kv_cache_type.startswith("q")
+    if is_quantised and settings.flash_attention == "off":
+        raise StartupError(
+            f"--kv-cache-type {settings.kv_cache_type} needs flash attention. Drop --flash-attention off."
+        )
+    if settings.flash_attention != "auto":
+        return settings.flash_attention == "on"
+    if weights.on_gpu and (is_quantised or not settings.deterministic):
+        return None
+    # On a CPU, llama.cpp's flash attention makes a small chunk of a deep prompt cost twice as much a token.
+    return is_quantised or suits_a_pool(weights, settings)
+
+
+def _log_sizes(sizes: Sizes, weights: Weights, settings: BackendSettings) -> None:
+    if sizes.pool_tokens:
+        logger.info("%d slots of up to %d tokens share a KV pool of %d", *sizes)
+    else:
+        logger.info("%d slots each have a KV region of %d tokens", sizes.num_slots, sizes.max_context)
+        if settings.kv_pool_tokens and sizes.num_slots * sizes.max_context > settings.kv_pool_tokens:
+            logger.warning("That is more than --kv-pool-tokens: on these kernels, slots cannot share a pool")
+    if 0 < weights.trained_context < sizes.max_context:
+        logger.warning("The model was trained on %d tokens, and answers poorly past them", weights.trained_context)
