@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self, cast
 
 import grpc
@@ -16,6 +17,12 @@ from evenstream.v1 import inference_pb2 as pb
 from evenstream.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_TARGET = "127.0.0.1:50051"
+
+
+def image_part(image: bytes | Path | str, *, low_detail: bool = False) -> pb.Part:
+    """An item for a message's `parts`, from a picture's file or its bytes."""
+    data = image if isinstance(image, bytes) else Path(image).read_bytes()
+    return pb.Part(image=pb.Image(data=data, low_detail=low_detail))
 
 
 class _BaseClient:

@@ -23,15 +23,21 @@ def installed_with(requirements):
     while waiting:
         requirement = waiting.pop()
         name = canonicalize_name(requirement.name)
-        if name not in names and (not requirement.marker or requirement.marker.evaluate({"extra": ""})):
+        if name not in names:
             names.add(name)
-            waiting += map(Requirement, requires(name) or [])
+            extras = [{"extra": extra} for extra in ("", *requirement.extras)]
+            needs = map(Requirement, requires(name) or [])
+            waiting += [need for need in needs if not need.marker or any(map(need.marker.evaluate, extras))]
     return names
 
 
 def only_the_gateways_libraries(folder):
     """An environment in which Python cannot import any library that the gateway's image lacks."""
-    kept = installed_with(GATEWAY_REQUIREMENTS) | {"evenstream"}
+    return only_libraries_of(GATEWAY_REQUIREMENTS, folder)
+
+
+def only_libraries_of(requirements, folder):
+    kept = installed_with(requirements) | {"evenstream"}
     hidden = [name for name, of in packages_distributions().items() if kept.isdisjoint(map(canonicalize_name, of))]
     assert "llama_cpp" in hidden
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden!r}))\n")

@@ -1,6 +1,8 @@
 """What gets installed."""
 
 import ast
+import os
+import subprocess
 import sys
 import tomllib
 import zipfile
@@ -10,7 +12,7 @@ from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.deploy.images import GATEWAY_REQUIREMENTS, ROOT, installed_with, read_requirements
+from tests.deploy.images import GATEWAY_REQUIREMENTS, ROOT, installed_with, only_libraries_of, read_requirements
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
@@ -18,6 +20,13 @@ PACKAGES = [
     path.parent for folder in ("proto", "backend", "gateway", "cli") for path in ROOT.glob(f"{folder}/*/py.typed")
 ]
 DEPENDENCIES = {canonicalize_name(Requirement(line).name) for line in PROJECT["dependencies"] + EXTRAS["bench"]}
+LOADED_BY_OTHERS = {"psycopg", "python-multipart"}
+CLIENT = """
+import sys, evenstream
+from evenstream.v1.inference_pb2 import GenerateRequest
+events = evenstream.Client(sys.argv[1]).generate(GenerateRequest(prompt="Once", max_tokens=5, ignore_eos=True))
+print(evenstream.__file__, sum(len(event.delta.token_ids) for event in events))
+"""
 
 
 def test_the_wheel_holds_every_source_file_and_nothing_else(tmp_path):
@@ -36,7 +45,7 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(tmp_path):
     assert b"evenstream = evenstream_cli.main:main" in entry_points
 
 
-def test_every_imported_library_is_a_declared_dependency():
+def test_the_declared_dependencies_are_the_imported_libraries():
     imported = set()
     for source in (file for package in PACKAGES for file in package.rglob("*.py")):
         for node in ast.walk(ast.parse(source.read_text())):
@@ -46,6 +55,23 @@ def test_every_imported_library_is_a_declared_dependency():
     libraries = imported - sys.stdlib_module_names - {package.name for package in PACKAGES}
     providers = packages_distributions()
     assert {name for name in libraries if DEPENDENCIES.isdisjoint(map(canonicalize_name, providers[name]))} == set()
+    used = {canonicalize_name(provider) for name in libraries for provider in providers[name]}
+    assert DEPENDENCIES - used == LOADED_BY_OTHERS
+
+
+def test_the_clients_wheel_streams_with_its_own_few_libraries(tmp_path, server):
+    client = tomllib.loads((ROOT / "proto/pyproject.toml").read_text())["project"]
+    assert client["version"] == PROJECT["version"]
+    assert set(client["dependencies"]) < set(PROJECT["dependencies"])
+    (path,) = WheelBuilder(str(ROOT / "proto")).build(directory=str(tmp_path), versions=["standard"])
+    with zipfile.ZipFile(path) as wheel:
+        wheel.extractall(tmp_path)
+    assert not (tmp_path / "evenstream/_shared").exists()
+    env = os.environ | only_libraries_of(map(Requirement, client["dependencies"]), tmp_path)
+
+    run = subprocess.run([sys.executable, "-c", CLIENT, server.grpc_target], env=env, capture_output=True, text=True)
+
+    assert run.stdout.split() == [str(tmp_path / "evenstream/__init__.py"), "5"], run.stderr
 
 
 def test_every_dependency_is_pinned_within_its_declared_range():

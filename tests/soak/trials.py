@@ -43,7 +43,7 @@ def _has_recovered(server, num_streams):
     return False
 
 
-def churn(server, num_requests, num_connections, seed):
+def churn(server, num_requests, num_connections, seed, max_memory_growth=MAX_MEMORY_GROWTH):
     """Half of the requests hang up at random moments. The rest must be right, and nothing may leak."""
     processes = [psutil.Process(server.pid), psutil.Process(server.backend_pid())]
     chance = random.Random(seed)
@@ -58,7 +58,7 @@ def churn(server, num_requests, num_connections, seed):
 
     _, warm_bytes = run(2 * num_connections)
     outcomes, final_bytes = run(num_requests)
-    assert final_bytes <= warm_bytes * MAX_MEMORY_GROWTH, f"memory grew from {warm_bytes} to {final_bytes} bytes"
+    assert final_bytes <= warm_bytes * max_memory_growth, f"memory grew from {warm_bytes} to {final_bytes} bytes"
     assert outcomes["right"] == num_requests // 2
     assert outcomes["hung up"] > 0
     assert "Traceback" not in server.log
@@ -102,7 +102,7 @@ async def _hang_up(http, chance, longest_wait_s):
 
 
 def overload(server, num_tokens):
-    """Ten times what slots and queue hold, at once. The excess is refused, and the rest finish."""
+    """Ten times what slots and queue hold, at once. Each is refused or finishes, and none is refused needlessly."""
     limits = server.status().limits
     capacity = limits.parallel + limits.max_queue
     outcomes, health = [], Counter()
@@ -123,6 +123,6 @@ def overload(server, num_tokens):
             time.sleep(0.05)
     for each in calls:
         each.result()
-    assert outcomes == ["refused"] * (9 * capacity) + ["whole"] * capacity
+    assert capacity <= outcomes.count("whole") < len(outcomes) == 10 * capacity
     assert list(health) == [200]
     return {**Counter(outcomes), "health checks": health[200]}

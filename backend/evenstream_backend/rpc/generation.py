@@ -35,13 +35,18 @@ class JobMaker:
         self, message: pb.GenerateRequest, call: Call, outbox: OutputCollector
     ) -> tuple[SequenceGroup, pb.Accepted]:
         vocabulary, route = self.model.vocabulary, Route(call, outbox, self.courier, self.observers)
-        request = read_request(message, self.model.info.vocabulary_size)
+        request = read_request(message, self.model.info.vocabulary_size, self.model.preparer.defaults.sampling)
         fingerprint = self._fingerprint(message.adapter)
         resumed = self._resumed_choices(message, fingerprint, request.num_choices)
         prepared = self.model.preparer.prepare(request)
+        if message.prompt_logprobs and prepared.spans:
+            raise BadRequest(
+                "prompt_logprobs cannot score a prompt with images. Leave it out.", field="prompt_logprobs"
+            )
         job = SequenceGroup(
             id=call.request_id,
             prompt=pack(prepared.prompt_tokens),
+            spans=prepared.spans,
             max_tokens=prepared.max_tokens,
             end_ids=vocabulary.end_ids,
             sampling=request.sampling,
@@ -68,6 +73,8 @@ class JobMaker:
             prompt_tokens=len(job.prompt),
             seed=request.sampling.seed,
             unenforced_keywords=prepared.unenforced,
+            prompt_time=prepared.prompt_time,
+            dropped_messages=prepared.dropped_messages,
         )
         return job, accepted
 

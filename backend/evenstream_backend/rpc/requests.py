@@ -242,6 +242,7 @@ def _read_struct(struct: Struct) -> dict[str, Any]:
 
 
 def _read_value(value: Value) -> Any:
+    check_cancelled()
     match value.WhichOneof("kind"):
         case "struct_value":
             return _read_struct(value.struct_value)

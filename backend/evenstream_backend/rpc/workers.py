@@ -84,11 +84,11 @@ class _Lane:
 
 
 class Workers:
-    """Large requests and those with a grammar have lanes of their own, so that none of them holds up a plain one."""
+    """Large requests, and those with a grammar or an image, have lanes of their own and hold up no plain one."""
 
     def __init__(self) -> None:
         self._ordinary = _Lane("prepare", 4)
-        self._grammars = _Lane("prepare-grammar", 4)
+        self._costly = _Lane("prepare-costly", 4)
         self._large = _Lane("prepare-large", 2)
 
     async def run(
@@ -108,12 +108,15 @@ class Workers:
         return result
 
     def close(self) -> None:
-        for lane in (self._ordinary, self._grammars, self._large):
+        for lane in (self._ordinary, self._costly, self._large):
             lane.threads.shutdown(wait=False, cancel_futures=True)
 
     def _lane(self, request: Message, num_bytes: int) -> _Lane:
         if num_bytes > _LARGE_BYTES:
             return self._large
-        if isinstance(request, pb.GenerateRequest) and (request.tools or request.HasField("response_format")):
-            return self._grammars
-        return self._ordinary
+        return self._costly if isinstance(request, pb.GenerateRequest) and _is_costly(request) else self._ordinary
+
+
+def _is_costly(request: pb.GenerateRequest) -> bool:
+    images = (part.HasField("image") for message in request.messages for part in message.parts)
+    return bool(request.tools) or request.HasField("response_format") or any(images)

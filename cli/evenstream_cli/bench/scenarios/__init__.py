@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from evenstream_cli.bench.errors import BenchError
-from evenstream_cli.bench.scenarios import caching, cancelling, schemas, sharing, speed, vectors
+from evenstream_cli.bench.scenarios import caching, cancelling, hostile, schemas, sharing, speed, vectors
 from evenstream_cli.bench.scenarios.base import Scenario
 
 SCENARIOS = {
@@ -25,6 +25,8 @@ SCENARIOS = {
         cancelling.bystander,
         cancelling.after_cancel,
         cancelling.ingress,
+        hostile.hostile,
+        hostile.hostile_hangup,
         sharing.mixed,
         speed.sustained,
         speed.watched,
