@@ -23,7 +23,7 @@ class ResolvedModel:
     """Names the weights by their content, so it is the same on every machine and at every path."""
     projector: Path | None = None
     """The image encoder that came with it."""
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Defaults that Ollama keeps for it, by Ollama's names."""
     system: str = ""
     """Ollama's system message for it."""

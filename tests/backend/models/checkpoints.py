@@ -128,6 +128,29 @@ def write_checkpoint(folder, *, config=(), tokenizer=None, settings=(), dtype="F
     return folder
 
 
+def write_idefics3(folder):
+    """Returns the folder, and the weights that belong in the projector."""
+    vision = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {"text_config": CONFIG, "vision_config": vision | {"image_size": 8, "patch_size": 2}, "scale_factor": 2}
+    layer = {"layer_norm1": (8,), "layer_norm2": (8,), "mlp.fc1": (16, 8), "mlp.fc2": (8, 16)}
+    layer |= {f"self_attn.{part}_proj": (8, 8) for part in ("q", "k", "v", "out")}
+    modules = {f"encoder.layers.0.{name}": shape for name, shape in layer.items()}
+    modules |= {"embeddings.patch_embedding": (8, 3, 2, 2), "post_layernorm": (8,)}
+    shapes = {f"vision_model.{name}.weight": shape for name, shape in modules.items()}
+    shapes |= {f"vision_model.{name}.bias": shape[:1] for name, shape in modules.items()}
+    shapes["vision_model.embeddings.position_embedding.weight"] = (16, 8)
+    shapes["connector.modality_projection.proj.weight"] = (CONFIG["hidden_size"], 32)
+    random = np.random.default_rng(0)
+    seeing = {f"model.{name}": random.random(shape, np.float32) for name, shape in shapes.items()}
+    writing = {name.replace("model.", "model.text_model."): values for name, values in llama_weights(CONFIG).items()}
+
+    write_checkpoint(folder, config=config | {"architectures": ["Idefics3ForConditionalGeneration"]})
+    write_safetensors(folder / "model.safetensors", seeing | writing)
+    preprocessor = {"size": {"longest_edge": 16}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    return folder, seeing
+
+
 def write_split(path, architecture="llama"):
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=1)
     for index in range(3):

@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -75,9 +76,11 @@ def test_the_caller_never_loads_the_heavy_libraries(checkpoint, start_resolving)
 
 def test_only_the_chosen_quant_is_downloaded_with_all_its_parts(hub, tmp_path, refusal):
     parts = {f"Q4_K_M/{part.name}": part.read_bytes() for part in write_split(tmp_path / "m-Q4_K_M.gguf")}
-    hub.repos["acme/m"] = parts | {"m-Q8_0.gguf": b"", "mmproj-F16.gguf": b""}
+    parts["mmproj-F16.gguf"] = write_split(tmp_path / "eyes.gguf", "clip")[0].read_bytes()
+    hub.repos["acme/m"] = parts | {"m-Q8_0.gguf": b"", "mmproj-F32.gguf": b"", "mtp-m-Q4_K_M.gguf": b""}
     model = resolve("acme/m")
     assert hub.downloads == list(parts)
+    assert model.projector.read_bytes() == parts["mmproj-F16.gguf"]
     assert model.path.name == "m-Q4_K_M-00001-of-00003.gguf"
     assert model.fingerprint == resolve(str(tmp_path / model.path.name)).fingerprint
     assert resolve("acme/m:Q4_K_M").path == model.path
@@ -200,6 +203,27 @@ def test_an_import_that_cannot_fit_is_not_started(checkpoint, monkeypatch, refus
     usage = shutil.disk_usage(checkpoint)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert "the import needs" in refusal(cache_here, checkpoint)
+
+
+def test_a_download_that_cannot_fit_is_one_line_and_is_not_started(hub, cache, start_resolving, tmp_path, monkeypatch):
+    hub.repos["acme/m"] = {"m.gguf": bytes(2000)}
+    full_disk = "import shutil; usage = shutil.disk_usage('/')._replace(free=1000); shutil.disk_usage = lambda _: usage"
+    (tmp_path / "sitecustomize.py").write_text(full_disk)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    before, _, failure = start_resolving("acme/m").communicate()[1].partition("Traceback")
+    assert before == "Downloading acme/m/m.gguf\n"
+    assert "the disk has no room for acme/m. Free some space" in failure
+    assert (hub.downloads, files_in(cache)) == ([], [])
+
+
+def test_a_pull_adds_what_an_entry_of_the_first_format_lacks(checkpoint):
+    (checkpoint / "generation_config.json").write_text('{"temperature": 0.5}')
+    cache_here(checkpoint)
+    (made,) = list_cached()
+    replace(made, version=1, fingerprint="first").save()
+    assert resolve(str(checkpoint)).fingerprint == "first"
+    cache_here(checkpoint)
+    assert list_cached() == [made]
 
 
 def test_a_cache_that_cannot_be_made_names_the_variable(checkpoint, cache, refusal):

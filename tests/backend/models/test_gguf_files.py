@@ -164,3 +164,28 @@ def test_the_right_quant_is_chosen(files, wanted, chosen):
 )
 def test_a_miss_lists_the_choices(files, wanted, message, refusal):
     assert refusal(source.choose, source.models_among(files.split()), wanted, place="a/b").endswith(message)
+
+
+@pytest.mark.parametrize("helper", ["mtp-m-Q4_K_M", "MTP/mtp-m-Q4_0", "eagle3-m-Q4_K_M", "m-dflash-Q4_K_M"])
+def test_a_drafting_head_is_not_a_model(helper):
+    assert source.models_among([f"{helper}.gguf", "m-MTP-Q8_0.gguf"]) == {"Q8_0": "m-MTP-Q8_0.gguf"}
+
+
+@pytest.mark.parametrize(
+    ("others", "projector"),
+    [
+        ("mmproj-F32.gguf mmproj-BF16.gguf mmproj-F16.gguf see-3-UD-Q2_K_XL.gguf", "mmproj-F16.gguf"),
+        ("mmproj-model-f16.gguf", "mmproj-model-f16.gguf"),
+        ("see-3.mmproj-Q8_0.gguf other-Q8_0.gguf mmproj-other-F16.gguf", "see-3.mmproj-Q8_0.gguf"),
+        ("mmproj-See_3-Q8_0.gguf mmproj-F16.gguf", "mmproj-See_3-Q8_0.gguf"),
+        ("mmproj-F16.gguf other-Q8_0.gguf", None),
+        ("mmproj-other-F16.gguf ._mmproj-F16.gguf", None),
+    ],
+)
+def test_a_projector_goes_only_with_its_own_model(others, projector):
+    assert source.projector_for("see-3-Q4_K_M.gguf", ["see-3-Q4_K_M.gguf", *others.split()]) == projector
+
+
+def test_a_projector_is_found_beside_a_file_and_in_a_folder(tiny, tmp_path):
+    (projector := tmp_path / "mmproj-F16.gguf").touch()
+    assert resolve(str(tiny)).projector == resolve(str(tmp_path)).projector == projector

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 from evenstream_backend.models.convert import tensors
-from tests.backend.models.checkpoints import CONFIG, VOCAB_SIZE, llama_weights, write_checkpoint, write_safetensors
+from tests.backend.models.checkpoints import (
+    CONFIG,
+    VOCAB_SIZE,
+    llama_weights,
+    write_checkpoint,
+    write_idefics3,
+    write_safetensors,
+)
 from tests.backend.models.references import llama_logits
 
 TOKENS = np.random.default_rng(0).integers(5, 400, 96).tolist()
@@ -48,6 +55,26 @@ def test_each_stored_form_imports_as_q8_0(dtype, shards, tmp_path, convert, load
     path = convert(write_checkpoint(tmp_path / "tiny", dtype=dtype, shards=shards))
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2} == {"Q8_0"}
     assert relative_error(load(path, logits_all=True), {}) < 0.05
+
+
+def test_a_k_quant_is_made_by_llama_cpp(tmp_path, convert, load, capfd):
+    config = {"hidden_size": 256, "intermediate_size": 256}
+    path = convert(write_checkpoint(tmp_path / "tiny", config=config), "q4_k_m")
+    assert capfd.readouterr().err == "Importing tiny as Q4_K_M, once\n"
+    assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors} == {"Q4_K", "Q6_K", "F32"}
+    assert relative_error(load(path, logits_all=True), config) < 0.3
+    assert [file.name for file in tmp_path.glob("imported*")] == [path.name]
+
+
+def test_idefics3_becomes_a_llama_and_a_projector(tmp_path, convert, load):
+    folder, vision_weights = write_idefics3(tmp_path / "tiny")
+    path = convert(folder, "F32")
+    projector = gguf.GGUFReader(path.with_name("mmproj.gguf"))
+    assert relative_error(load(path, logits_all=True), {}) < 0.003
+    assert projector.fields["clip.vision.projection_dim"].contents() == CONFIG["hidden_size"]
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 1)
+    expected = {names.get_name(name, (".weight", ".bias")): values.tobytes() for name, values in vision_weights.items()}
+    assert {tensor.name: tensor.data.tobytes() for tensor in projector.tensors} == expected
 
 
 def test_rows_that_do_not_fill_a_block_are_kept_as_f16(tmp_path, convert, load):
@@ -127,4 +154,4 @@ def test_integer_weights_are_refused(tmp_path, convert, refusal):
 
 
 def test_a_quant_that_we_cannot_make_lists_those_we_can(tmp_path, convert, refusal):
-    assert "Q8_0, F16, F32" in refusal(convert, write_checkpoint(tmp_path / "tiny"), "Q4_K_M")
+    assert "Q8_0, F16, F32" in refusal(convert, write_checkpoint(tmp_path / "tiny"), "IQ1_S")

@@ -183,3 +183,28 @@ def test_a_run_that_would_overflow_llama_cpp_s_stack_is_tokenized(unit):
     tokens = tokenizer("deepseek-coder").tokenize(text, parse_special=True)
 
     assert vocabulary("deepseek-coder").detokenize(tokens) == text
+
+
+@pytest.mark.parametrize("name", [*REAL, "gpt-2", "gemma-4"])
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "Вчера вечером мы долго гуляли по старому городу, ",
+        "我们昨天晚上在老城区散步\uff0c然后回家了。",
+        "We walked far, ",
+    ],
+)
+def test_long_prose_in_any_script_keeps_its_tokens(name, sentence):
+    text = sentence * (40_000 // len(sentence))
+
+    assert tokenizer(name).tokenize(text, parse_special=True) == vocabulary(name).tokenize(text, parse_special=True)
+
+
+@pytest.mark.parametrize("unit", ["word ", "a,"])
+def test_no_one_call_of_the_tokenizer_gets_a_huge_text(unit, monkeypatch):
+    words, sizes = ByteVocabulary(), []
+    monkeypatch.setattr(words, "tokenize", lambda text, **_: sizes.append(len(text)) or [])
+    PromptTokenizer(words).tokenize(unit * 500_000, parse_special=True)
+
+    assert sum(sizes) == len(unit) * 500_000
+    assert max(sizes) < 300_000
