@@ -2,7 +2,7 @@ import pytest
 
 from evenstream.errors import StartupError
 from evenstream_backend.loading.resources import free_memory_bytes, usable_cores
-from evenstream_backend.loading.sizing import MB, Footprint, choose_sizes
+from evenstream_backend.loading.sizing import MB, Footprint, choose_gpu_layers, choose_pool, choose_sizes
 
 FOOTPRINT = Footprint(token_bytes=MB // 8)
 
@@ -27,6 +27,39 @@ def test_open_sizes_are_chosen_to_fit(free_mb, trained, given, expected):
 def test_sizes_that_cannot_fit_are_refused_with_both_numbers():
     with pytest.raises(StartupError, match=r"need 4096 MB, and 4000 MB is free.*--max-context"):
         choose_sizes(FOOTPRINT, 4000 * MB, 8192, 8, 4096)
+
+
+@pytest.mark.parametrize(("given", "expected"), [((None, None), (4, 4_096)), ((8, None), (8, 2_048))])
+def test_regions_stay_within_a_given_pool_size(given, expected):
+    assert choose_sizes(FOOTPRINT, 10**6 * MB, 8192, *given, most_tokens=16_384) == expected
+
+
+@pytest.mark.parametrize(
+    ("footprint", "free_mb", "given", "expected"),
+    [
+        (FOOTPRINT, 10**6, (None, None, None), (32, 32_768, 8 * 32_768)),
+        (FOOTPRINT, 10**6, (4, 1_000, None), (4, 1_000, 4_000)),
+        (FOOTPRINT, 10_000, (None, None, None), (32, 32_768, 47_872)),
+        (FOOTPRINT, 1_000, (None, None, None), (9, 4_608, 4_608)),
+        (FOOTPRINT, 1_000, (16, 4_096, None), (16, 4_096, 4_608)),
+        (FOOTPRINT, 10**6, (None, 4_096, 1_000), (32, 1_000, 1_000)),
+        (FOOTPRINT, 4_100, (None, None, 32_768), (32, 32_768, 32_768)),
+        (FOOTPRINT, 4_100, (20, 8_192, 32_768), (20, 8_192, 32_768)),
+        (Footprint(MB // 64, slot_bytes=100 * MB), 2_000, (None, None, None), (11, 6_400, 6_400)),
+    ],
+)
+def test_a_pool_is_chosen_to_fit_and_given_sizes_are_kept(footprint, free_mb, given, expected):
+    assert choose_pool(footprint, free_mb * MB, 131_072, *given) == expected
+
+
+def test_a_pool_that_cannot_fit_names_its_flag():
+    with pytest.raises(StartupError, match=r"need 4096 MB, and 4000 MB is free.*--kv-pool-tokens"):
+        choose_pool(FOOTPRINT, 4000 * MB, 8192, None, None, 32_768)
+
+
+@pytest.mark.parametrize(("free_bytes", "expected"), [(-5, 0), (99, 0), (100, 1), (139, 4), (10**6, 25)])
+def test_the_output_layer_goes_to_the_gpu_first(free_bytes, expected):
+    assert choose_gpu_layers(free_bytes, output_bytes=100, layer_bytes=10, num_layers=24) == expected
 
 
 def cgroups(root, own, files):

@@ -1,4 +1,4 @@
-"""Tiny random-weight GGUFs, one for each kind of memory that llama.cpp keeps, and a LoRA adapter.
+"""Tiny random-weight GGUFs, one for each kind of memory that llama.cpp keeps, a LoRA adapter and projectors.
 
 A token is a byte, so a prompt of n ASCII characters has n tokens; no BOS is added. Greedy output is lower-case letters
 and never ends. It depends on tokens far back in the prompt, so a cache that is reused wrongly changes it.
@@ -23,10 +23,12 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+RERANK_TEMPLATE = "<|im_start|>user\nQuery: {query}\nText: {document}<|im_end|>\n<|im_start|>assistant\n"
 
 _ARCHITECTURES = {"attention": "llama", "sliding": "gemma3", "recurrent": "mamba", "hybrid": "jamba"}
+_ARCHITECTURES |= {"mrope": "qwen2vl", "reranker": "qwen3"}
 # Gemma 3's sixth layer is the one that attends to the whole context.
-_LAYERS = {"attention": "AA", "sliding": "AAAAAA", "recurrent": "RR", "hybrid": "RARA"}
+_LAYERS = {"attention": "AA", "sliding": "AAAAAA", "recurrent": "RR", "hybrid": "RARA", "mrope": "AA", "reranker": "AA"}
 _WIDTH, _INNER, _HEAD_SIZE, _NUM_HEADS = 64, 128, 32, 2
 _CONV, _STATE, _STEP_RANK = 4, 16, 4
 
@@ -43,15 +45,17 @@ _TOKENS = [*byte_symbols(), *CONTROL_TOKENS, "\xfe\xff"]
 _TOKENS[0xF8:0xFB] = FIM_TOKENS  # Three more bytes that UTF-8 never holds.
 
 
-def write_tiny_model(path, kind, seed=0):
+def write_tiny_model(path, kind, seed=0, *, num_unused_tokens=0):
+    """`kind` is one of `KINDS`, or "mrope" for Qwen-VL's positions, or "reranker" for Qwen3-Reranker's head."""
+    tokens = [*_TOKENS, *(f"unused{number}" for number in range(num_unused_tokens))]
     writer = gguf.GGUFWriter(path, _ARCHITECTURES[kind])
     _add_hyperparameters(writer, kind)
-    _add_vocabulary(writer)
+    _add_vocabulary(writer, tokens, kind)
     random = np.random.default_rng(seed)
     tensors = {
-        "token_embd.weight": random.normal(size=(len(_TOKENS), _WIDTH)) * (0.02 if kind == "sliding" else 0.3),
+        "token_embd.weight": random.normal(size=(len(tokens), _WIDTH)) * (0.02 if kind == "sliding" else 0.3),
         "output_norm.weight": np.ones(_WIDTH),
-        "output.weight": _letters_only_head(random),
+        "output.weight": _letters_only_head(random, len(tokens)),
     }
     for index, layer in enumerate(_LAYERS[kind]):
         parts = _attention(random, kind) if layer == "A" else _mamba(random, kind)
@@ -60,6 +64,41 @@ def write_tiny_model(path, kind, seed=0):
         tensors |= {f"blk.{index}.{name}": values for name, values in parts.items()}
     if kind == "sliding":
         tensors["blk.5.post_attention_norm.weight"] *= 8  # Or the five windowed layers would drown the far context.
+    if kind == "reranker":
+        tensors["cls.output.weight"] = _matrix(random, 2, _WIDTH)
+    return _finish(writer, path, tensors)
+
+
+def write_tiny_projector(path, family):
+    """ "gemma3" gives 16 rows that attend to each other. "qwen2vl_merger" gives a row for each 8 by 8 pixels."""
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_string("clip.projector_type", family)
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_bool("clip.use_gelu", True)
+    sizes = {"image_size": 64, "patch_size": 4, "block_count": 1, "attention.head_count": _NUM_HEADS}
+    sizes |= {"embedding_length": _WIDTH, "feed_forward_length": _INNER, "projection_dim": _WIDTH}
+    for key, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{key}", size)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    for key in ("mean", "std"):
+        writer.add_array(f"clip.vision.image_{key}", [0.5] * 3)
+
+    random = np.random.default_rng(0)
+    patches = _matrix(random, _WIDTH, 48).reshape(_WIDTH, 3, 4, 4)
+    shapes = {f"v.blk.0.attn_{name}": (_WIDTH, _WIDTH) for name in ("q", "k", "v", "out")}
+    shapes |= {"v.blk.0.ffn_up": (_INNER, _WIDTH), "v.blk.0.ffn_down": (_WIDTH, _INNER)}
+    tensors = {"v.patch_embd.weight": patches}
+    if family == "gemma3":
+        tensors["v.position_embd.weight"] = _matrix(random, 256, _WIDTH)
+        tensors["mm.input_projection.weight"] = _matrix(random, _WIDTH, _WIDTH)
+        tensors["mm.soft_emb_norm.weight"] = np.full(_WIDTH, 0.2)
+    else:
+        tensors["v.patch_embd.weight.1"] = patches
+        shapes |= {"mm.0": (_INNER, 4 * _WIDTH), "mm.2": (_WIDTH, _INNER)}
+    for name, shape in shapes.items():
+        tensors |= {f"{name}.weight": _matrix(random, *shape), f"{name}.bias": np.zeros(shape[0])}
+    for name in ("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln"):
+        tensors |= {f"{name}.weight": np.ones(_WIDTH), f"{name}.bias": np.zeros(_WIDTH)}
     return _finish(writer, path, tensors)
 
 
@@ -101,24 +140,29 @@ def _add_hyperparameters(writer, kind):
         writer.add_ssm_time_step_rank(_STEP_RANK)
     if kind == "sliding":
         writer.add_sliding_window(SLIDING_WINDOW)
+    if kind == "mrope":
+        writer.add_rope_dimension_sections([4, 6, 6, 0])
+    if kind == "reranker":
+        writer.add_pooling_type(gguf.PoolingType.RANK)
+        writer.add_classifier_output_labels(["yes", "no"])
 
 
-def _add_vocabulary(writer):
+def _add_vocabulary(writer, tokens, kind):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(_TOKENS)
+    writer.add_token_list(tokens)
     controls = CONTROL_TOKENS + FIM_TOKENS
-    writer.add_token_types([gguf.TokenType.CONTROL if t in controls else gguf.TokenType.NORMAL for t in _TOKENS])
+    writer.add_token_types([gguf.TokenType.CONTROL if t in controls else gguf.TokenType.NORMAL for t in tokens])
     writer.add_token_merges(["\xfe \xff"])
     writer.add_bos_token_id(_TOKENS.index("<|endoftext|>"))
     writer.add_eos_token_id(_TOKENS.index("<|im_end|>"))
     writer.add_add_bos_token(False)
-    writer.add_chat_template(CHATML)
+    writer.add_chat_template([{"name": "rerank", "template": RERANK_TEMPLATE}] if kind == "reranker" else CHATML)
 
 
-def _letters_only_head(random):
+def _letters_only_head(random, vocabulary_size):
     """Other tokens score zero. The letters come in opposite pairs, so one of them always scores more."""
-    head = np.zeros((len(_TOKENS), _WIDTH))
+    head = np.zeros((vocabulary_size, _WIDTH))
     rows = 8 * _matrix(random, 13, _WIDTH)
     head[ord("a") : ord("z") + 1] = np.concatenate([rows, -rows])
     return head
@@ -130,9 +174,10 @@ def _attention(random, kind):
     parts = {f"attn_{name}.weight": _matrix(random, _WIDTH, _WIDTH) for name in ("q", "k", "v", "output")}
     parts["attn_q.weight"] *= sharpness
     parts["attn_norm.weight"] = np.ones(_WIDTH)
-    if kind == "sliding":
+    if kind in ("sliding", "reranker"):
         parts["attn_q_norm.weight"] = np.full(_HEAD_SIZE, sharpness)
         parts["attn_k_norm.weight"] = np.ones(_HEAD_SIZE)
+    if kind == "sliding":
         parts["post_attention_norm.weight"] = np.full(_WIDTH, 0.1)
     return parts
 

@@ -11,19 +11,10 @@ from evenstream_backend.engine.engine import EngineConfig
 from evenstream_backend.engine.model import Aborted, DecodeFailed, Feed
 from evenstream_backend.engine.planner import DraftEstimate
 from evenstream_backend.llama.context import ContextOptions, LlamaContext
-from evenstream_backend.llama.weights import Weights
 from evenstream_backend.loading.determinism import find_variance
 from tests.support.fake_engine import Rig
-from tests.support.tiny_models import KINDS, write_tiny_model
 
 OPTIONS = ContextOptions(num_slots=3, max_context=1024, max_batch=64, max_logits=64, threads=1)
-
-
-@pytest.fixture(scope="module", params=KINDS)
-def weights(request, tmp_path_factory):
-    path = tmp_path_factory.mktemp("tiny") / "model.gguf"
-    write_tiny_model(path, request.param)
-    return Weights(path)
 
 
 @pytest.fixture

@@ -36,8 +36,8 @@ def batcher():
     return Batcher(FakePooler())
 
 
-def submit(batcher, inputs, tenant=""):
-    job = PoolingJob("request", inputs, Caller(tenant), Future())
+def submit(batcher, inputs, tenant="", **options):
+    job = PoolingJob("request", inputs, Caller(tenant), Future(), **options)
     batcher.submit(job)
     return job
 
@@ -61,6 +61,13 @@ def test_a_query_overtakes_a_bulk_request(batcher, tenant):
     query = submit(batcher, [[2]], tenant)
     batcher.step()
     assert query.result.done()
+
+
+def test_idle_work_gets_no_part_of_a_pass_while_anyone_waits(batcher):
+    submit(batcher, [[1]], "batch", is_idle=True)
+    submit(batcher, [[2]] * 5)
+    run(batcher)
+    assert batcher.model.passes == [[2] * 4, [2], [1]]
 
 
 def test_a_cancel_aborts_the_pass_and_drops_the_rest(batcher):
