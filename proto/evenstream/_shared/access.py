@@ -24,6 +24,7 @@ ANYONE = Key(name="anonymous", admin=True, hash="0" * 64, seal="0" * 32)
 
 _MONITOR = Key(name="gateway", admin=True, hash="f" * 64, seal="f" * 32)
 _MONITOR_PREFIX = "es-monitor-"
+_NEVER_READ = (-1,)
 _SAVE_S = 1.0
 """An editor that saves in place leaves the file empty for less than this."""
 
@@ -31,21 +32,27 @@ _SAVE_S = 1.0
 class ApiKeys:
     """With no keys and no file, everyone is let in. Each check sees the file as it is now."""
 
-    def __init__(self, keys: Sequence[str], path: Path | None = None) -> None:
+    def __init__(self, keys: Sequence[str], path: Path | None = None, last_good: Sequence[str] = ()) -> None:
+        """`last_good` is an earlier process's `lines`, for a restart while the file is broken."""
         self._given, self._path = keys, path
-        self._stamp = self._file_stamp()
-        lines = key_file.read_lines(path) if path else []
-        entries = list(key_file.parse(path, lines).values()) if path else []
-        # A file that `evenstream keys` has emptied is meant: a backend must be able to restart on it.
-        if path and not entries and key_file.HEADER not in lines:
+        self._stamp = _NEVER_READ if last_good else self._file_stamp()
+        lines = last_good or (key_file.read_lines(path) if path else [])
+        # A file that `evenstream keys` has emptied is meant, and lets nobody in.
+        if path and key_file.HEADER not in lines and not key_file.parse(path, lines):
             raise StartupError(f"--api-key-file {path} holds no key. Add one with `evenstream keys add NAME`.")
-        self._adopt(entries)
+        self._adopt(lines)
 
     @classmethod
-    def from_settings(cls, settings: SharedSettings) -> Self:
+    def from_settings(cls, settings: SharedSettings, last_good: Sequence[str] = ()) -> Self:
         if not all(key_file.USABLE_KEY.fullmatch(key) for key in settings.api_key):
             raise StartupError(f"--api-key is not usable: {key_file.KEY_RULE}.")
-        return cls(settings.api_key, settings.api_key_file)
+        return cls(settings.api_key, settings.api_key_file, last_good)
+
+    @property
+    def lines(self) -> list[str]:
+        """The file, as it last made sense."""
+        self._refresh()
+        return [*self._lines, key_file.HEADER] if self._path else []
 
     @property
     def required(self) -> bool:
@@ -69,17 +76,13 @@ class ApiKeys:
         if offered is None:
             raise Unauthenticated("This server needs an API key. Send it as 'Authorization: Bearer KEY'.")
         # Only hashes are compared, so the time taken tells nothing of a key.
-        if key := self.find(key_file.hash_of(offered)):
+        self._refresh()
+        if key := self._keys.get(key_file.hash_of(offered)):
             return key
         tokens = (digest(_MONITOR_PREFIX + key.seal) for key in self._keys.values())
         if only_monitors and digest(offered) in tokens:
             return _MONITOR
         raise Unauthenticated("The API key is not one of this server's.")
-
-    def find(self, key_hash: str) -> Key | None:
-        """None once it is revoked."""
-        self._refresh()
-        return self._keys.get(key_hash) if self.required else ANYONE
 
     def is_sealed(self, key: Key, seal: str | None) -> bool:
         return seal is not None and (not self.required or hmac.compare_digest(digest(seal), digest(key.seal)))
@@ -88,31 +91,31 @@ class ApiKeys:
         if not self.required and not is_loopback(host):
             logger.warning("Anyone who can reach %s port %d can use the model. Set --api-key.", host, port)
 
-    def _adopt(self, entries: Sequence[Key | str]) -> None:
-        every = [*self._given, *entries]
-        self._first = next((entry for entry in every if isinstance(entry, str)), None)
-        keys = (Key.unnamed(one, admin=one == self._first) if isinstance(one, str) else one for one in every)
-        self._keys = {key.hash: key for key in keys}
+    def _adopt(self, lines: Sequence[str]) -> None:
+        entries = [*self._given, *(key_file.parse(self._path, lines).values() if self._path else ())]
+        self._lines = lines
+        self._first = key_file.first_plain(entries)
+        self._keys = {key.hash: key for key in key_file.as_keys(entries)}
 
     def _refresh(self) -> None:
         if self._path is None or (stamp := self._file_stamp()) == self._stamp:
             return
-        if stamp and stamp[0] == 0 and abs(time.time() - stamp[1]) < _SAVE_S:
+        if stamp and stamp[0] == 0 and time.time() - stamp[1] < _SAVE_S:
             return
         self._stamp = stamp
         try:
-            self._adopt(list(key_file.parse(self._path, key_file.read_lines(self._path)).values()))
+            self._adopt(key_file.read_lines(self._path))
         except StartupError as error:
             logger.warning("%s The keys stay as they were.", error)
         else:
             logger.info("Read %s again: there are %d keys.", self._path, len(self._keys))
 
-    def _file_stamp(self) -> tuple[int, float, int] | None:
+    def _file_stamp(self) -> tuple[float, ...] | None:
         try:
             status = self._path.stat() if self._path else None
         except OSError:
             return None
-        return status and (status.st_size, status.st_ctime, status.st_ino)
+        return status and (status.st_size, status.st_mtime, status.st_ctime, status.st_ino)
 
 
 def is_loopback(host: str) -> bool:

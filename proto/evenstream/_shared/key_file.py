@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -79,16 +80,17 @@ def read_lines(path: Path) -> list[str]:
     return data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()
 
 
-def parse(path: Path, lines: list[str]) -> dict[int, Key | str]:
+def parse(path: Path, lines: Sequence[str]) -> dict[int, Key | str]:
     """The named and the plain keys, by line number."""
     entries: dict[int, Key | str] = {}
     for number, line in enumerate(map(str.strip, lines), 1):
         if not line or line.startswith("#"):
             continue
         place = f"--api-key-file {path}, line {number}"
-        if '"hash"' in line and (named := _NAMED_LINE.fullmatch(line)):
+        if line == "{" or line.startswith('{"'):  # Even if it is cut short: anyone could guess that as a plain key.
+            named = _NAMED_LINE.fullmatch(line)
             try:
-                entries[number] = Key.model_validate_json(named[1])
+                entries[number] = Key.model_validate_json(named[1] if named else line)
             except ValidationError as error:
                 raise StartupError(f"{place}: {explain(error)}.") from None
         elif plain := _PLAIN_LINE.fullmatch(line):
@@ -96,6 +98,16 @@ def parse(path: Path, lines: list[str]) -> dict[int, Key | str]:
         else:
             raise StartupError(f"{place}: {KEY_RULE}, one a line, in UTF-8.")
     return entries
+
+
+def as_keys(entries: Sequence[Key | str]) -> list[Key]:
+    """The first plain key is an admin's."""
+    first = first_plain(entries)
+    return [Key.unnamed(entry, admin=entry == first) if isinstance(entry, str) else entry for entry in entries]
+
+
+def first_plain(entries: Sequence[Key | str]) -> str | None:
+    return next((entry for entry in entries if isinstance(entry, str)), None)
 
 
 def explain(error: ValidationError) -> str:

@@ -66,6 +66,7 @@ batches = Table(
     Column("failed", Integer, nullable=False),
     Column("created_at", BigInteger, nullable=False),
     Column("expires_at", BigInteger, nullable=False),
+    Column("keep_s", BigInteger, nullable=False),  # The life of its output files.
     Column("cancelling_at", BigInteger),
     Column("ended_at", BigInteger),
     Column("runner", Text, nullable=False),

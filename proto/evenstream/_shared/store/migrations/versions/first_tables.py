@@ -61,6 +61,7 @@ def upgrade() -> None:
         Column("failed", Integer, nullable=False),
         Column("created_at", BigInteger, nullable=False),
         Column("expires_at", BigInteger, nullable=False),
+        Column("keep_s", BigInteger, nullable=False),
         Column("cancelling_at", BigInteger),
         Column("ended_at", BigInteger),
         Column("runner", Text, nullable=False),

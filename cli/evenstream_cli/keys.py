@@ -1,0 +1,113 @@
+"""`evenstream keys`: edits the key file. Running servers see each change at once."""
+
+import fcntl
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from evenstream._shared import key_file
+from evenstream._shared.key_file import Key
+from evenstream.errors import StartupError
+from evenstream_cli.table import print_table
+
+app = typer.Typer(help="Add, list and remove the API keys in --api-key-file.", no_args_is_help=True)
+
+KeyFile = Annotated[Path, typer.Option(envvar="EVENSTREAM_API_KEY_FILE", help="The server's file of keys.")]
+
+
+@app.command()
+def add(
+    name: Annotated[str, typer.Argument(help="Who it is for. Usage, logs and metrics show it.")],
+    api_key_file: KeyFile,
+    admin: Annotated[
+        bool, typer.Option("--admin", help="May see everyone's usage, cancel any request, reload.")
+    ] = False,
+    tokens_per_day: Annotated[int | None, typer.Option(min=0, help="Prompt and answer tokens in a UTC day.")] = None,
+    max_running: Annotated[int | None, typer.Option(min=1, help="Requests that run at once; the rest wait.")] = None,
+    group: Annotated[str | None, typer.Option(help="Keys of one group share cached prompts.")] = None,
+) -> None:
+    """Make a key and print it, this once. The file keeps only its hash."""
+    secret = f"es-{secrets.token_hex(24)}"
+    try:
+        key = Key(
+            name=name,
+            admin=admin,
+            group=group,
+            tokens_per_day=tokens_per_day,
+            max_running=max_running,
+            hash=key_file.hash_of(secret),
+            seal=secrets.token_hex(16),
+        )
+    except ValidationError as error:
+        raise StartupError(f"The key's {key_file.explain(error)}.") from None
+    with _editing(api_key_file) as lines:
+        if any(known.name == name for known in _keys(api_key_file, lines).values()):
+            raise StartupError(f"{api_key_file} has a key named {name!r}. Remove that first, or pick another name.")
+        lines.append(key.model_dump_json(exclude_none=True))
+    typer.echo(secret)
+    typer.echo(f"That is the key of {name}. It cannot be shown again.", err=True)
+
+
+@app.command("list")
+def list_keys(api_key_file: KeyFile) -> None:
+    """List the keys' names and limits."""
+    keys = _keys(api_key_file, key_file.read_lines(api_key_file)).values()
+    rows = [(key.name, "yes" if key.admin else "no", key.group, key.tokens_per_day, key.max_running) for key in keys]
+    print_table(["NAME", "ADMIN", "GROUP", "TOKENS A DAY", "MAX RUNNING"], rows)
+
+
+@app.command()
+def remove(name: Annotated[str, typer.Argument(help="As `keys list` shows it.")], api_key_file: KeyFile) -> None:
+    """Revoke a key. Its running requests finish, and it can start no other."""
+    with _editing(api_key_file) as lines:
+        keys = _keys(api_key_file, lines)
+        if not (numbers := {number for number, key in keys.items() if key.name == name}):
+            raise StartupError(f"{api_key_file} has no key named {name!r}. `evenstream keys list` shows them.")
+        lines[:] = [line for number, line in enumerate(lines, 1) if number not in numbers]
+    typer.echo(f"Removed {name}." + (" No key is left in the file." if len(numbers) == len(keys) else ""), err=True)
+
+
+def _keys(path: Path, lines: list[str]) -> dict[int, Key]:
+    entries = key_file.parse(path, lines)
+    return dict(zip(entries, key_file.as_keys(list(entries.values())), strict=True))
+
+
+@contextmanager
+def _editing(given: Path) -> Iterator[list[str]]:
+    """One edit at a time. The file is replaced whole, so that no server reads half of it."""
+    path = given.resolve()
+    try:
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            lines = key_file.read_lines(given) if path.exists() else []
+            yield lines
+            _replace(path, lines if key_file.HEADER in lines else [key_file.HEADER, *lines])
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise StartupError(f"--api-key-file {given} cannot be written: {error.strerror}.") from None
+
+
+def _replace(path: Path, lines: list[str]) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".keys-") as folder:
+        new = Path(folder, path.name)
+        with new.open("w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines)
+            file.flush()
+            os.fsync(file.fileno())
+        new.chmod(0o600)
+        with suppress(
+            FileNotFoundError, PermissionError
+        ):  # The server may run as another user, who must still read it.
+            old = path.stat()
+            new.chmod(old.st_mode)
+            os.chown(new, old.st_uid, old.st_gid)
+        new.replace(path)
