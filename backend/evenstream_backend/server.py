@@ -29,6 +29,7 @@ from evenstream_backend.rpc.pooling import Pooling
 from evenstream_backend.rpc.servicer import Service, Servicer
 from evenstream_backend.rpc.status import RecentStats
 from evenstream_backend.rpc.tracker import Tracker
+from evenstream_backend.rpc.usage import DirectUsage
 from evenstream_backend.rpc.workers import Workers
 from evenstream_backend.settings import BackendSettings
 from evenstream_backend.telemetry.wiring import observing
@@ -74,14 +75,15 @@ async def _serve(
 ) -> None:
     event_loop = asyncio.get_running_loop()
     board, workers = RecentStats(), Workers()
-    tracker = Tracker(board)
+    usage = DirectUsage(settings, keys, model.info.name)
+    tracker = Tracker(board, usage)
     service = (
         Generation(model, settings, tracker, workers)
         if isinstance(model, Generator)
         else Pooling(model, settings, workers)
     )
     health = Health([SERVICE])
-    servicer = Servicer(service, tracker, board, workers, health, keys)
+    servicer = Servicer(service, tracker, board, workers, health, keys, usage=usage)
     server = _grpc_server(servicer)
     address = _listen(server, settings, credentials)
 
@@ -101,6 +103,7 @@ async def _serve(
         watchdog.cancel()
         tracker.interrupt(Unavailable("The backend is stopping. Resume on another.", code=DRAINING))
         await server.stop(_STOP_GRACE_S)
+    await usage.close()
     workers.close()
     service.loop.stop(_STOP_GRACE_S)
 

@@ -14,14 +14,14 @@ from starlette.types import ASGIApp
 from evenstream.errors import BadRequest, EvenstreamError, NotFound
 from evenstream.metadata import REQUEST_ID
 from evenstream_gateway.admin import page
-from evenstream_gateway.dialects.responses.store import ResponseStore
+from evenstream_gateway.batches.runner import BatchRunner
+from evenstream_gateway.dialects.responses.store import store_for
 from evenstream_gateway.http import access
 from evenstream_gateway.http.errors import ErrorResponse, unexpected
 from evenstream_gateway.http.exchange import ErrorBody, Exchange, Gateway
 from evenstream_gateway.http.middleware import Entrance, Guard, Paths
 from evenstream_gateway.http.openapi import DocumentedApp
 from evenstream_gateway.pipeline import notices
-from evenstream_gateway.settings import GatewaySettings
 from evenstream_gateway.translate import errors as openai_errors
 
 
@@ -40,6 +40,8 @@ _ROUTE_MODULES = (
     "dialects.anthropic.routes",
     "dialects.vectors.routes",
     "dialects.tokenize",
+    "batches.routes",
+    "admin.usage",
     "admin.page",
     "admin.metrics",
     "admin.status",
@@ -54,10 +56,10 @@ DIALECTS = tuple(
 _DOCS_PATH, _OPENAPI_PATH = "/docs", "/openapi.json"
 
 
-def create_app(gateway: Gateway) -> ASGIApp:
+def create_app(gateway: Gateway, batch_runner: BatchRunner | None = None) -> ASGIApp:
     """From the inside out. CORS lies outside the key check, because a browser's preflight carries no key."""
     check_key = partial(access.check_key, open_paths=page.FILES)
-    app: ASGIApp = Guard(_routes(gateway.settings), [access.check_connection_count, check_key])
+    app: ASGIApp = Guard(_routes(gateway, batch_runner), [access.check_connection_count, check_key])
     app = CORSMiddleware(
         app,
         allow_origins=gateway.settings.cors_origin,
@@ -74,7 +76,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     return Entrance(app, gateway, paths, error_bodies, DEFAULT_ERROR_BODY)
 
 
-def _routes(settings: GatewaySettings) -> DocumentedApp:
+def _routes(gateway: Gateway, batch_runner: BatchRunner | None) -> DocumentedApp:
     app = DocumentedApp(
         title="Evenstream",
         version=version("evenstream"),
@@ -84,7 +86,8 @@ def _routes(settings: GatewaySettings) -> DocumentedApp:
         redirect_slashes=False,
         exception_handlers={EvenstreamError: _answer_error, Exception: _answer_error, HTTPException: _answer_no_route},
     )
-    app.state.response_store = ResponseStore(int(settings.response_store_mb * 2**20), settings.response_store_s)
+    app.state.response_store = store_for(gateway.settings, gateway.database)
+    app.state.batch_runner = batch_runner or BatchRunner(gateway)
     for dialect in DIALECTS:
         app.include_router(dialect.router)
     return app

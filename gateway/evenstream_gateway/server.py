@@ -20,6 +20,7 @@ from evenstream.errors import StartupError
 from evenstream_gateway.app import DEFAULT_ERROR_BODY, create_app
 from evenstream_gateway.backends.pool import Backends
 from evenstream_gateway.backends.replica import OnDemand
+from evenstream_gateway.batches.runner import BatchRunner
 from evenstream_gateway.http.connection import Connections
 from evenstream_gateway.http.drain import Drain
 from evenstream_gateway.http.exchange import Gateway, Reload
@@ -90,11 +91,13 @@ async def serve(
     with listener or listen(settings) as listener, open_tracer(settings, "evenstream-gateway") as tracer:
         _drop_unresponsive_clients(listener, settings.slow_reader_timeout_s)
         keys.warn_if_exposed(settings.host, listener.getsockname()[1])
-        async with Backends(settings, keys, on_demand or {}) as backends:
+        async with Backends(settings, keys, on_demand or {}) as backends, contextlib.AsyncExitStack() as stack:
             if on_backends:
                 on_backends(backends)
             drain = Drain()
-            app = create_app(Gateway(settings, keys, backends, drain, tracer, reload=reload))
+            gateway = Gateway(settings, keys, backends, drain, tracer, reload=reload)
+            await stack.enter_async_context(gateway.ledger)
+            app = create_app(gateway, await stack.enter_async_context(BatchRunner(gateway)))
             connections = Connections(app, settings, DEFAULT_ERROR_BODY)
             server = await asyncio.get_running_loop().create_server(
                 connections.accept,

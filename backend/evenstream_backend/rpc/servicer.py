@@ -22,6 +22,7 @@ from evenstream_backend.rpc.quarantine import Quarantine
 from evenstream_backend.rpc.requests import check_count, read_token_ids
 from evenstream_backend.rpc.status import RecentStats
 from evenstream_backend.rpc.tracker import Call, Tracker
+from evenstream_backend.rpc.usage import DirectUsage
 from evenstream_backend.rpc.workers import Workers
 from evenstream_backend.vocabulary import Vocabulary
 
@@ -69,6 +70,7 @@ class Servicer(InferenceServiceServicer):
     health: Health
     keys: ApiKeys
     metrics_text: Callable[[], str] = str
+    usage: DirectUsage | None = None
 
     def __post_init__(self) -> None:
         self._tokenizing = Admission(2, _MAX_TOKENIZE_QUEUE)
@@ -167,5 +169,7 @@ class Servicer(InferenceServiceServicer):
             if request.suspect:  # Until the metadata is sent, a death does not count against it.
                 await self._quarantine.take_turn(call)
             with self.tracker.tracking(call):
+                if self.usage:
+                    await self.usage.admit(call)
                 await context.send_initial_metadata(((REQUEST_ID, request_id),))
                 yield call

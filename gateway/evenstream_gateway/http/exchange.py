@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 from urllib.parse import quote
 
@@ -11,6 +12,8 @@ from opentelemetry.trace import Tracer
 from starlette.types import Scope, Send
 
 from evenstream._shared.access import ANYONE, ApiKeys, digest
+from evenstream._shared.store.database import Database
+from evenstream._shared.store.ledger import Ledger
 from evenstream._shared.telemetry import TRACEPARENT
 from evenstream.errors import EvenstreamError
 from evenstream.metadata import AFFINITY, AUTHORIZATION, REQUEST_ID, bearer_token, request_id_from
@@ -44,6 +47,14 @@ class Gateway:
     metrics: GatewayMetrics = field(default_factory=GatewayMetrics)
     uploads: Uploads = field(default_factory=Uploads)
     reload: Reload | None = None
+
+    @cached_property
+    def database(self) -> Database:
+        return Database(self.settings)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.database)
 
 
 class Peer(Protocol):

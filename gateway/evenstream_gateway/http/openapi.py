@@ -31,7 +31,6 @@ class DocumentedApp(FastAPI):
         document["security"] = [{"key": []}, {"x-api-key": []}, {}]
         for operations in document["paths"].values():
             for operation in operations.values():
-                if body := operation.get("requestBody"):
-                    definitions = body["content"]["application/json"]["schema"].pop("$defs", {})
-                    components.setdefault("schemas", {}).update(definitions)
+                for body in operation.get("requestBody", {}).get("content", {}).values():
+                    components.setdefault("schemas", {}).update(body["schema"].pop("$defs", {}))
         return document

@@ -10,7 +10,7 @@ from evenstream.errors import EvenstreamError
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.http.exchange import Exchange
 from evenstream_gateway.http.relay import EventStream, Relay
-from evenstream_gateway.pipeline import notices
+from evenstream_gateway.pipeline import metered, notices
 from evenstream_gateway.pipeline.caller import NO_SINK, Caller, Sink
 from evenstream_gateway.pipeline.fields import FieldNames
 
@@ -108,9 +108,7 @@ class Generation:
         async with AsyncExitStack() as stack:
             streams = []
             for call in self.calls:
-                events = await stack.enter_async_context(
-                    aclosing(backends.generate(model, call.request, caller.metadata))
-                )
+                events = await stack.enter_async_context(aclosing(metered.generate(caller, model, call.request)))
                 accepted = await accepted_by(events, call)
                 usage.prompt_tokens += accepted.prompt_tokens
                 streams.append(events)

@@ -39,14 +39,15 @@ async def generate(
     caller: Caller, model: str, request: pb.GenerateRequest
 ) -> AsyncGenerator[pb.GenerateResponse, None]:
     account = await Account.open(caller, model)
-    num_cached = 0
+    has_counted_cache = False
     async with aclosing(caller.gateway.backends.generate(model, request, account.metadata)) as events:
         async for event in events:
-            match event.WhichOneof("event"):
-                case "accepted":
-                    account.add(requests=1, prompt_tokens=event.accepted.prompt_tokens)
-                case "delta":
-                    account.add(completion_tokens=len(event.delta.token_ids))
-                case "finished" if not num_cached:
-                    account.add(cached_tokens=(num_cached := event.finished.usage.cached_tokens))
+            kind = event.WhichOneof("event")
+            if kind == "accepted":
+                account.add(requests=1, prompt_tokens=event.accepted.prompt_tokens)
+            elif kind == "delta":
+                account.add(completion_tokens=len(event.delta.token_ids))
+            if not has_counted_cache and (cached := event.delta.cached_tokens or event.finished.usage.cached_tokens):
+                account.add(cached_tokens=cached)
+                has_counted_cache = True
             yield event

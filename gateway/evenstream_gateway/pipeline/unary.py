@@ -11,6 +11,7 @@ from evenstream_gateway.backends.replica import Replica
 from evenstream_gateway.pipeline.caller import Caller, Sink
 from evenstream_gateway.pipeline.fields import FieldNames
 from evenstream_gateway.pipeline.generate import Call
+from evenstream_gateway.pipeline.metered import Account
 from evenstream_gateway.pipeline.notices import notices
 
 _TASK_BY_METHOD = {"Embed": pb.TASK_EMBED, "Rerank": pb.TASK_RERANK}
@@ -31,15 +32,20 @@ async def call_unary(
     def start_call(replica: Replica) -> Any:
         if relay:
             relay.accept(notices(ignored))
-        return replica.track(getattr(replica.stub, method)(request, metadata=exchange.metadata))
+        return replica.track(getattr(replica.stub, method)(request, metadata=metadata))
 
     try:
         model = await backends.resolve(model, _TASK_BY_METHOD.get(method))
+        account = await Account.open(exchange, model) if method in _TASK_BY_METHOD else None
+        metadata = account.metadata if account else exchange.metadata
         if relay and backends.is_asleep(model):
             relay.accept(notices(ignored))
-        return await backends.call(model, start_call)
+        reply = await backends.call(model, start_call)
     except EvenstreamError as error:
         raise names.error(error) from None
+    if account:
+        account.add(requests=1, prompt_tokens=reply.prompt_tokens)
+    return reply
 
 
 async def count_prompt_tokens(exchange: Caller, model: str | None, call: Call, relay: Sink | None = None) -> int:

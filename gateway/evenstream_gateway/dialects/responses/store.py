@@ -15,6 +15,7 @@ from evenstream._shared.store.database import Database
 from evenstream._shared.store.tables import responses
 from evenstream.errors import Unavailable
 from evenstream.v1 import inference_pb2 as pb
+from evenstream_gateway.settings import GatewaySettings
 
 Key = tuple[str | None, str]
 """The API key that made a response, and its id. To any other key it does not exist."""
@@ -107,6 +108,11 @@ class SharedResponseStore(ResponseStore):
         surplus = sa.select(held.c.id).where(held.c.bytes > self._max_bytes)
         connection.execute(responses.delete().where(column.owner == owner, column.id.in_(surplus)))
         connection.execute(responses.delete().where(column.expires_at < now))
+
+
+def store_for(settings: GatewaySettings, database: Database) -> ResponseStore:
+    limits = int(settings.response_store_mb * 2**20), settings.response_store_s
+    return SharedResponseStore(*limits, database) if settings.database_url else ResponseStore(*limits)
 
 
 def _select(connection: sa.Connection, key: Key) -> Stored | None:

@@ -1,0 +1,1 @@
+"""OpenAI's files and batches, run on capacity that nobody else wants."""

@@ -1,0 +1,184 @@
+"""`/v1/files` and `/v1/batches`. A key sees only its own."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from fastapi import APIRouter, Request
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
+
+from evenstream._shared.key_file import ticket_for
+from evenstream._shared.store import tables
+from evenstream._shared.store.database import Database
+from evenstream.errors import BadRequest, Unavailable
+from evenstream_gateway.batches import files, records, rows
+from evenstream_gateway.batches.objects import (
+    Batch,
+    BatchRequest,
+    DeletedFile,
+    FileObject,
+    Lifetime,
+    Page,
+    PageQuery,
+    describe_batch,
+    describe_file,
+    describe_page,
+)
+from evenstream_gateway.batches.runner import BatchRunner
+from evenstream_gateway.http.body import read_json
+from evenstream_gateway.http.exchange import Exchange
+from evenstream_gateway.http.openapi import takes
+from evenstream_gateway.http.relay import HungUp
+from evenstream_gateway.translate.errors import ERROR_RESPONSES
+
+router = APIRouter(prefix="/v1", tags=["Files and batches"], responses=ERROR_RESPONSES)
+
+_FORM_BYTES = 2**16
+"""Room for what surrounds the file in an upload."""
+_FORM_FIELDS = {"file": {"type": "string", "format": "binary"}, "purpose": {"type": "string", "enum": ["batch"]}}
+_FORM = {"multipart/form-data": {"schema": {"type": "object", "properties": _FORM_FIELDS, "required": [*_FORM_FIELDS]}}}
+
+
+@router.post("/files", response_model=FileObject, openapi_extra={"requestBody": {"required": True, "content": _FORM}})
+async def upload_file(request: Request) -> Any:
+    """Stores a batch's input: one JSON request on each line."""
+    database, owner = _store(request)
+    form = await _read_form(request)
+    try:
+        if not isinstance(file := form.get("file"), UploadFile):
+            raise BadRequest("file is required, as a part with a file name.", field="file")
+        if form.get("purpose") != "batch":
+            raise BadRequest("purpose must be 'batch': this server has no other use for a file.", field="purpose")
+        _check_size(num_bytes := file.size or 0)
+        keep_s = Lifetime.check({"seconds": form.get("expires_after[seconds]")}, at=("expires_after",)).seconds
+        return describe_file(await database.run(files.upload, owner, file.filename or "", file.file, num_bytes, keep_s))
+    finally:
+        await form.close()
+
+
+@router.get("/files", response_model=Page[FileObject])
+async def list_files(request: Request) -> Any:
+    """Takes `purpose`, `order`, `limit` and `after`."""
+    database, owner = _store(request)
+    query = PageQuery.check(dict(request.query_params))
+    owned, limit = files.owned_by(owner), query.limit or 10_000
+    if query.purpose:
+        owned = owned.where(tables.files.c.purpose == query.purpose)
+    found = await database.run(rows.page, owned, query.after, limit + 1, newest_first=query.order == "desc")
+    return describe_page(found, limit, describe_file)
+
+
+@router.get("/files/{file_id}", response_model=FileObject)
+async def retrieve_file(request: Request, file_id: str) -> Any:
+    database, owner = _store(request)
+    return describe_file(await database.run(files.get, owner, file_id))
+
+
+@router.get("/files/{file_id}/content", response_class=StreamingResponse)
+async def download_file(request: Request, file_id: str) -> StreamingResponse:
+    database, owner = _store(request)
+    file = await database.run(files.get, owner, file_id)
+
+    async def content() -> AsyncIterator[bytes]:
+        number = 0
+        while chunks := await database.run(files.chunks_after, file_id, number):
+            yield b"".join(chunk.data for chunk in chunks)
+            number = chunks[-1].number
+
+    headers = {"content-length": str(file.bytes), "x-content-type-options": "nosniff"}
+    return StreamingResponse(content(), headers=headers, media_type="application/octet-stream")
+
+
+@router.delete("/files/{file_id}")
+async def delete_file(request: Request, file_id: str) -> DeletedFile:
+    """A batch that was made from it goes on."""
+    database, owner = _store(request)
+    await database.run(files.delete, owner, file_id)
+    return DeletedFile(id=file_id, object="file", deleted=True)
+
+
+@router.post("/batches", response_model=Batch, openapi_extra=takes(BatchRequest))
+async def create_batch(request: Request) -> Any:
+    """Runs a file's requests whenever the model has nothing else to do."""
+    exchange, (database, owner) = Exchange.of(request.scope), _store(request)
+    body, now = await read_json(request, BatchRequest.check), rows.now()
+    values = {
+        **body.model_dump(exclude={"output_expires_after"}),
+        "owner": owner,
+        "ticket": exchange.api_key and ticket_for(exchange.api_key),
+        "created_at": now,
+        "expires_at": now + body.window_s,
+        "keep_s": body.output_expires_after.seconds,
+        "runner": _runner(request).id,
+    }
+    batch = await database.run(records.create, values, exchange.gateway.settings.max_body_bytes)
+    _runner(request).wake()
+    return describe_batch(batch)
+
+
+@router.get("/batches", response_model=Page[Batch])
+async def list_batches(request: Request) -> Any:
+    """Newest first. Takes `limit` and `after`."""
+    database, owner = _store(request)
+    query = PageQuery.check(dict(request.query_params))
+    limit = query.limit or 20
+    found = await database.run(rows.page, records.owned_by(owner), query.after, limit + 1, newest_first=True)
+    return describe_page(found, limit, describe_batch)
+
+
+@router.get("/batches/{batch_id}", response_model=Batch)
+async def retrieve_batch(request: Request, batch_id: str) -> Any:
+    database, owner = _store(request)
+    return describe_batch(await database.run(records.get, owner, batch_id))
+
+
+@router.post("/batches/{batch_id}/cancel", response_model=Batch)
+async def cancel_batch(request: Request, batch_id: str) -> Any:
+    """The results so far are kept, and every other line goes to the error file."""
+    database, owner = _store(request)
+    batch = await database.run(records.cancel, owner, batch_id)
+    _runner(request).wake()
+    return describe_batch(batch)
+
+
+def _store(request: Request) -> tuple[Database, str]:
+    """And the owner of what the caller may see there."""
+    exchange = Exchange.of(request.scope)
+    return exchange.gateway.database, exchange.key.hash
+
+
+def _runner(request: Request) -> BatchRunner:
+    runner: BatchRunner = request.app.state.batch_runner
+    return runner
+
+
+async def _read_form(request: Request) -> FormData:
+    """A large file goes to a temporary one as it arrives."""
+    exchange = Exchange.of(request.scope)
+    if not exchange.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise BadRequest("Send the file as multipart/form-data, such as curl -F purpose=batch -F file=@input.jsonl.")
+    _check_size(int(exchange.headers.get("content-length", 0)) - _FORM_BYTES)
+
+    async def body() -> AsyncGenerator[bytes, None]:
+        num_bytes = -_FORM_BYTES
+        async for piece in request.stream():
+            _check_size(num_bytes := num_bytes + len(piece))
+            yield piece
+        exchange.has_unread_body = False
+
+    try:
+        return await MultiPartParser(request.headers, body(), max_files=1, max_fields=8, max_part_size=1024).parse()
+    except ClientDisconnect:
+        raise HungUp from None
+    except (MultiPartException, ValueError) as error:
+        raise BadRequest(f"The form cannot be read: {error}") from None
+    except OSError as error:
+        raise Unavailable(f"The server cannot hold the upload: {error.strerror}.") from None
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > files.MAX_FILE_BYTES:
+        message = f"The file is over the limit of {files.MAX_FILE_BYTES} bytes. Split it."
+        raise BadRequest(message, field="file", code="request_too_large")
