@@ -24,6 +24,7 @@ NUM_TRIES = 15
 class IdleModel:
     vocabulary_size, num_slots, max_context, max_batch = 16, NUM_SLOTS, 2**20, 256
     rewinds_freely = undoes_decodes = True
+    pool_tokens = None
 
     def __init__(self) -> None:
         self._lengths = [0] * NUM_SLOTS

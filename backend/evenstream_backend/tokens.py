@@ -10,6 +10,8 @@ import numpy as np
 
 Tokens: TypeAlias = "array[int]"
 
+_MAX_MISALIGNED = 8  # Bytes can match across two ids, and a prompt could be made to do so all along.
+
 
 def pack(tokens: Iterable[int] = ()) -> Tokens:
     return array("i", tokens)
@@ -70,12 +72,22 @@ def common_prefix(a: Tokens, b: Tokens) -> int:
     return first if differs[first] else length
 
 
+def outside_media(tokens: Tokens, length: int) -> int:
+    """`length`, or where the stand-ins begin if it falls among them. Only whole media are compared or cut off."""
+    if not 0 < length < len(tokens) or tokens[length] >= 0:
+        return length
+    text = np.flatnonzero(np.frombuffer(tokens, np.intc, length) >= 0)
+    return int(text[-1]) + 1 if text.size else 0
+
+
 def find_earlier(tokens: Tokens, length: int) -> int | None:
     """The position just after the latest earlier occurrence of the last `length` tokens."""
     data, size = tokens.tobytes(), tokens.itemsize
     needle = data[-length * size :]
     end = len(data) - size
-    while (start := data.rfind(needle, 0, end)) >= 0:
+    for _ in range(_MAX_MISALIGNED):
+        if (start := data.rfind(needle, 0, end)) < 0:
+            break
         if start % size == 0:
             return start // size + length
         end = start + len(needle) - 1

@@ -1,5 +1,6 @@
 """The real engine on a fake model and a fake clock, stepped by hand."""
 
+import itertools
 import zlib
 from dataclasses import dataclass, field
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from evenstream_backend.engine.engine import Engine, EngineConfig
 from evenstream_backend.engine.model import Aborted, DecodeFailed, State
+from evenstream_backend.engine.planner import MAX_LOGITS
 from evenstream_backend.engine.runner import warm_up
 from evenstream_backend.engine.sequence import SequenceGroup
 from evenstream_backend.request import SamplingParams
-from evenstream_backend.tokens import pack
+from evenstream_backend.tokens import Media, Prompt, pack
 
 VOCABULARY_SIZE = 300
 END = 1
@@ -54,12 +56,19 @@ class FakeModel:
     vocabulary_size = VOCABULARY_SIZE
     max_batch = 256
 
-    def __init__(self, clock, num_slots=4, max_context=4096, kind="attention", rule=by_history, slowness=1.0):
+    def __init__(
+        self, clock, num_slots=4, max_context=4096, kind="attention", rule=by_history, slowness=1.0, pool_tokens=None
+    ):
         self.clock, self.num_slots, self.max_context, self.rule = clock, num_slots, max_context, rule
         self.kind, self.slowness = kind, slowness
         self.rewinds_freely, self.undoes_decodes = kind == "attention", kind != "recurrent"
-        self.held = [[] for _ in range(num_slots)]
-        self.floors = [0] * num_slots
+        self.pool_tokens = pool_tokens
+        self.num_spare_slots = num_slots if pool_tokens and kind == "attention" else 0
+        self.held = [[] for _ in range(num_slots + self.num_spare_slots)]
+        self.cells = [[] for _ in self.held]
+        self._new_cells = itertools.count()
+        self.floors = [0] * len(self.held)
+        self.bytes_a_token = 4
         self.passes = []
         self.aborting = False
         self.adapter = ""
@@ -67,27 +76,42 @@ class FakeModel:
 
     def decode(self, feeds):
         first, width = feeds[0].slot, len(feeds[0].tokens)
-        assert [(feed.slot, len(feed.tokens)) for feed in feeds] == [(first + i, width) for i in range(len(feeds))]
-        assert 0 < len(feeds) * width <= self.max_batch
+        if not self.pool_tokens:
+            assert [(feed.slot, len(feed.tokens)) for feed in feeds] == [(first + i, width) for i in range(len(feeds))]
+        assert 0 < sum(len(feed.tokens) for feed in feeds) <= self.max_batch
+        assert sum(len(feed.logits_for) for feed in feeds) <= max(MAX_LOGITS, self.num_slots)
+        for feed in feeds:
+            assert feed.slot < self.num_slots
+            assert 0 < len(feed.tokens) <= self.max_context - len(self.held[feed.slot])
+            assert self.floors[feed.slot] <= len(self.held[feed.slot]), "It needed a checkpoint"
+            if feed.media:
+                assert len(feeds) == 1
+                assert feed.media.rows[:, 0].tolist() == list(feed.tokens)
+                assert len(feed.tokens) == feed.media.media.num_tokens or not feed.media.media.is_indivisible
+            else:
+                assert min(feed.tokens) >= 0
         self.during_pass()
         if self.aborting:
             raise Aborted
         if any(POISON in feed.tokens for feed in feeds):
             raise DecodeFailed("poisoned")
-        depth = max(len(self.held[feed.slot]) for feed in feeds)
-        assert depth + width <= self.max_context
-        self.clock.now += self.slowness * (0.008 + 0.001 * len(feeds) * width * (1 + depth / 1000))
+        depths = [len(self.held[feed.slot]) for feed in feeds]
+        depths = depths if self.pool_tokens else [max(depths)] * len(feeds)
+        token_s = [0.001 * len(feed.tokens) * (1 + depth / 1000) for feed, depth in zip(feeds, depths, strict=True)]
+        self.clock.now += self.slowness * (0.008 + sum(token_s))
         self.passes.append(feeds)
 
         rows = []
         for feed in feeds:
             held, start = self.held[feed.slot], len(self.held[feed.slot])
             held += feed.tokens
+            self.cells[feed.slot] += itertools.islice(self._new_cells, len(feed.tokens))
             if self.kind == "recurrent":
                 self.floors[feed.slot] = len(held)
             elif self.kind == "sliding" and start > WINDOW:
                 self.floors[feed.slot] = max(self.floors[feed.slot], start - 4)
             rows += [self.rule([*self.adapter.encode(), *held[: start + index + 1]]) for index in feed.logits_for]
+        self._check_pool()
         logits = np.zeros((len(rows), VOCABULARY_SIZE), np.float32)
         logits[range(len(rows)), rows] = 5
         return logits
@@ -101,10 +125,16 @@ class FakeModel:
     def truncate(self, slot, length):
         if length < self.floors[slot]:
             length = self.floors[slot] = 0
-        del self.held[slot][length:]
+        del self.held[slot][length:], self.cells[slot][length:]
+
+    def share(self, source, target, length):
+        assert self.pool_tokens
+        assert not self.held[target]
+        self.held[target], self.cells[target] = self.held[source][:length], self.cells[source][:length]
+        self.floors[target] = self.floors[source]
 
     def state_size(self, slot):
-        return 4 * len(self.held[slot])
+        return self.bytes_a_token * len(self.held[slot])
 
     def save(self, slot):
         held = self.held[slot]
@@ -113,6 +143,23 @@ class FakeModel:
 
     def restore(self, slot, state):
         self.held[slot], self.floors[slot] = state.data.view(np.int32).tolist(), state.rewind_floor
+        self.cells[slot] = list(itertools.islice(self._new_cells, len(self.held[slot])))
+        self._check_pool()
+
+    def save_checkpoint(self, slot):
+        return State(np.array([zlib.crc32(pack(self.held[slot]))], np.uint32).view(np.uint8), len(self.held[slot]))
+
+    def restore_checkpoint(self, slot, state, length):
+        del self.held[slot][length:], self.cells[slot][length:]
+        self.floors[slot] = length
+        assert state.data.tobytes() == self.save_checkpoint(slot).data.tobytes(), "It is of other tokens"
+
+    def num_cells(self, slots=None):
+        return len(set().union(*(self.cells if slots is None else [self.cells[slot] for slot in slots])))
+
+    def _check_pool(self):
+        if self.pool_tokens and sum(map(len, self.cells)) > self.pool_tokens:
+            assert self.num_cells() <= self.pool_tokens
 
     def use_adapter(self, name):
         self.adapter = name
@@ -122,6 +169,29 @@ class FakeModel:
 
     def set_threads(self, num_threads):
         pass
+
+
+def tile(name, num_tokens=16, is_indivisible=False):
+    return Media(str(name).encode(), num_tokens, is_indivisible=is_indivisible)
+
+
+class FakeEncoder:
+    """A tile is `num_nodes` nodes of 20 ms. Its rows are its stand-ins, which the fake model checks."""
+
+    def __init__(self, clock, num_nodes=100):
+        self.clock, self.num_nodes = clock, num_nodes
+        self.encoded, self.stopped = [], []
+
+    def encode(self, media, proceed):
+        if media.digest == b"broken":
+            raise DecodeFailed("broken")
+        for node in range(self.num_nodes + 1):
+            self.clock.now += 0.02 * bool(node)
+            if not proceed():
+                self.stopped.append(media)
+                return None
+        self.encoded.append(media)
+        return np.array(media.stand_ins(), np.float64)[:, None]
 
 
 @dataclass(eq=False)
@@ -153,10 +223,11 @@ class Recorder:
 class Rig:
     """An engine and the means to drive it. Pass `model` and `clock` to drive a real model."""
 
-    def __init__(self, policy=None, drafter=None, model=None, clock=None, **model_options):
+    def __init__(self, policy=None, drafter=None, model=None, clock=None, disk=None, **model_options):
         self.clock = clock or FakeClock()
         self.model = model or FakeModel(self.clock, **model_options)
-        self.engine = Engine(self.model, warm_up(self.model, self.clock), policy or EngineConfig(), self.clock, drafter)
+        self.encoder, costs = FakeEncoder(self.clock), warm_up(self.model, self.clock)
+        self.engine = Engine(self.model, costs, policy or EngineConfig(), self.clock, drafter, self.encoder, disk)
         self.totals = self.engine.totals
         if model is None:
             self.model.passes.clear()
@@ -164,7 +235,8 @@ class Rig:
     def submit(self, prompt, max_tokens=8, n=1, constraint=None, sampling=None, **job_options):
         """Returns the first choice's recorder, which also has the `job` and every choice's recorder as `choices`."""
         sampling = sampling or SamplingParams(temperature=0)
-        job = SequenceGroup("request", pack(prompt), max_tokens, {END}, sampling, **job_options)
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(pack(prompt))
+        job = SequenceGroup("request", prompt.tokens, max_tokens, {END}, sampling, spans=prompt.spans, **job_options)
         choices = [job.add_choice(index, Recorder(self.clock), constraint).listener for index in range(n)]
         choices[0].job, choices[0].choices = job, choices
         self.engine.scheduler.submit(job)

@@ -1,8 +1,9 @@
 """What the engine needs of a rule that limits one choice's output."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from enum import Enum, auto
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,14 +43,13 @@ class Constraint(Protocol):
 
 @runtime_checkable
 class CostlyConstraint(Constraint, Protocol):
-    """One whose masks may take long. Its sequence sits out each step for which it is not prepared."""
+    """One that does its costly work elsewhere. Its other methods block unless `pending` has said that they will not."""
 
-    @property
-    def is_prepared(self) -> bool:
-        """Whether `forced_tokens` and `restrict` are quick now. The engine calls neither until it is."""
+    def pending(self, logits: Logits | None = None) -> Future[Any] | None:
+        """Starts what `verdict` and `forced_tokens` need, or, given logits, what `restrict` needs for them.
 
-    def prepare(self) -> None:
-        """Does some of the work for the next token, on a worker thread, while nothing else is called.
-
-        It is called until `is_prepared`, unless the request ends, so one call should take under 0.2 s.
+        None means that they will return at once. Otherwise the sequence sits out, and asks again once it is done.
         """
+
+    def release(self) -> None:
+        """Stops the work in progress. It never blocks, and the constraint stays usable."""

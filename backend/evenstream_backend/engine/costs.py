@@ -17,15 +17,56 @@ _DOUBLING_DEPTH = (
 )
 _SPEED_RATE = 0.25
 _WEIGHT_RATE = 0.15
+_POOLED_SLOT = 0.1  # A first guess at what a further sequence costs in a pool, beside one with a region.
+
+_Features = tuple[tuple[int, float], ...]
+"""Pairs of a weight's index and how much of it a pass uses."""
 
 
 class Shape(NamedTuple):
+    """A pass over regions, which attends to its deepest slot."""
+
     num_slots: int
     width: int
     """Tokens for each slot."""
     depth: int
     """Tokens that the deepest slot holds before the pass."""
     num_logits: int = 0
+
+    def features(self) -> _Features:
+        num_slots, width, depth, num_logits = self
+        num_tokens = num_slots * width
+        # The curve was measured at the first step of depth, so it includes that much attention.
+        extra_depth = (depth + width - 1) // _DEPTH_STEP * _DEPTH_STEP
+        # Each further slot attends to a first step of its own, and that costs double once it has two tokens.
+        further_slots = (num_slots - 1) * min(width, 2)
+        return _features(num_tokens, further_slots, num_tokens * extra_depth, num_slots * extra_depth, num_logits)
+
+
+class Load(NamedTuple):
+    """A pass in a KV pool, where each token attends only to its own sequence."""
+
+    num_sequences: int = 0
+    num_tokens: int = 0
+    num_attended: float = 0
+    """The sum over sequences of tokens times depth."""
+    num_held: int = 0
+    """The sum of the sequences' depths: what is read from memory."""
+    num_logits: int = 0
+
+    def plus(self, depth: int, count: int, num_logits: int, width: int = 0) -> "Load":
+        """With `count` more tokens for a sequence of this depth, which has `width` in the pass already."""
+        return Load(
+            self.num_sequences + (not width),
+            self.num_tokens + count,
+            self.num_attended + count * (depth + width + count / 2),
+            self.num_held + (0 if width else depth),
+            self.num_logits + num_logits,
+        )
+
+    def features(self) -> _Features:
+        further_slots = (self.num_sequences - 1) * _POOLED_SLOT
+        return _features(self.num_tokens, further_slots, self.num_attended, self.num_held, self.num_logits)
 
 
 class CostModel:
@@ -38,35 +79,23 @@ class CostModel:
         self._weights = [*curve, token_s / 2, attention_s, attention_s * 1.5, token_s / 5]
         self.slowness = 1.0
 
-    def seconds(self, shape: Shape) -> float:
+    def seconds(self, shape: Shape | Load) -> float:
         weights = self._weights
-        return self.slowness * sum([weights[index] * amount for index, amount in _features(shape)])
+        return self.slowness * sum([weights[index] * amount for index, amount in shape.features()])
 
-    def observe(self, shape: Shape, seconds: float) -> None:
+    def observe(self, shape: Shape | Load, seconds: float) -> None:
         """Each weight takes the error in proportion to its share of the prediction, so none can go negative."""
         predicted_s = self.seconds(shape)
         # One pass that the operating system held up must not undo what many others taught.
         error = min(max(seconds / predicted_s, 0.5), 2.0)
-        for index, amount in _features(shape):
+        for index, amount in shape.features():
             share = self.slowness * self._weights[index] * amount / predicted_s
             self._weights[index] *= error ** (_WEIGHT_RATE * share)
         self.slowness *= error**_SPEED_RATE
 
 
-def _features(shape: Shape) -> tuple[tuple[int, float], ...]:
-    """Pairs of a weight's index and how much of it the pass uses."""
-    num_slots, width, depth, num_logits = shape
-    num_tokens = num_slots * width
+def _features(num_tokens: int, further_slots: float, num_attended: float, num_held: int, num_logits: int) -> _Features:
     low = min(bisect_right(KNOTS, num_tokens), len(KNOTS) - 1) - 1
     between = (num_tokens - KNOTS[low]) / (KNOTS[low + 1] - KNOTS[low])
-    # The curve was measured at the first step of depth, so it includes that much attention.
-    extra_depth = (depth + width - 1) // _DEPTH_STEP * _DEPTH_STEP
-    return (
-        (low, 1 - between),
-        (low + 1, between),
-        # Each further slot attends to a first step of its own, and that costs double once it has two tokens.
-        (-4, (num_slots - 1) * min(width, 2)),
-        (-3, num_tokens * extra_depth),
-        (-2, num_slots * extra_depth),
-        (-1, max(num_logits - 1, 0)),
-    )
+    curve = (low, 1 - between), (low + 1, between)
+    return *curve, (-4, further_slots), (-3, num_attended), (-2, num_held), (-1, max(num_logits - 1, 0))

@@ -86,6 +86,7 @@ class ModelDrafter:
         self._model.truncate(lane.index, min(common_prefix(lane.tokens, sequence.tokens), len(sequence.tokens) - 1))
         del lane.tokens[self._model.length(lane.index) :]
 
+        self._make_room()
         unread = sequence.tokens[len(lane.tokens) :]
         if len(unread) > _MAX_CATCH_UP:
             self._read(lane, unread[:_MAX_CATCH_UP])
@@ -101,13 +102,22 @@ class ModelDrafter:
 
     def _read(self, lane: _Lane, tokens: Tokens) -> Logits:
         started_at = self._clock()
-        known = [token if token < self._model.vocabulary_size else 0 for token in tokens]
+        known = [token if 0 <= token < self._model.vocabulary_size else 0 for token in tokens]
         [own] = self._model.decode([Feed(lane.index, known, range(len(tokens) - 1, len(tokens)))])
         self._costs.observe(Shape(1, len(tokens), len(lane.tokens)), self._clock() - started_at)
         lane.tokens.extend(tokens)
         logits = np.full(self._vocabulary_size, -np.inf, np.float32)
         logits[: own.size] = own[: logits.size]
         return logits
+
+    def _make_room(self) -> None:
+        """In a pool, the lanes of finished sequences give their cells up."""
+        size = getattr(self._model, "pool_tokens", None)
+        if size and sum(len(lane.tokens) for lane in self._lanes) + _MAX_CATCH_UP + _MAX_DRAFT > size:
+            for lane in self._lanes:
+                if lane.sequence and not lane.sequence.is_running:
+                    self._model.truncate(lane.index, 0)
+                    lane.sequence, lane.tokens = None, pack()
 
     def _prefers_ngrams(self, sequence: Sequence) -> bool:
         return any(chance >= self._chance for chance in self._ngrams.offer(sequence, 1).chances)

@@ -1,24 +1,35 @@
-"""One step of continuous batching: give out slots, plan, run, apply. It has no thread and no I/O of its own."""
+"""One step of continuous batching: give out slots, plan, run, apply. It has no loop and no I/O of its own."""
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from evenstream_backend.engine.cache.compaction import Compactor
+from evenstream_backend.engine.cache.disk_tier import DiskTier
+from evenstream_backend.engine.cache.pool_cache import PoolCache
 from evenstream_backend.engine.cache.prefix_cache import PrefixCache
 from evenstream_backend.engine.cache.ram_tier import RamTier
-from evenstream_backend.engine.cache.slots import Clock, Slot, Slots
+from evenstream_backend.engine.cache.slots import Clock, Slots
 from evenstream_backend.engine.costs import CostModel
 from evenstream_backend.engine.drafting import Drafter
+from evenstream_backend.engine.encoding import Encodings
 from evenstream_backend.engine.executor import Executor, Share
-from evenstream_backend.engine.model import Model
-from evenstream_backend.engine.planner import MAX_WIDTH, Decode, DraftEstimate, Pass, Planner, Prefill
+from evenstream_backend.engine.model import Encoder, MediaRows, Model
+from evenstream_backend.engine.planner import GAP_TO_FILL, LEAST_PROMPT_SHARE, Planner, StepPlanner
+from evenstream_backend.engine.pool_planner import PoolPlanner
 from evenstream_backend.engine.runner import Runner
 from evenstream_backend.engine.scheduler import Scheduler
 from evenstream_backend.engine.sequence import Phase, SequenceGroup
+from evenstream_backend.engine.survey import Surveyor, Work
 from evenstream_backend.engine.threads import ThreadTuner
 from evenstream_backend.engine.totals import Totals
+
+_AWAIT_S = 0.01
+_IDLE_COPY_S = 1.0
+"""The longest copy for the disk tier while nothing runs. A newcomer would have to wait for it."""
 
 
 @dataclass(frozen=True)
@@ -28,35 +39,65 @@ class EngineConfig:
     cache_ram_bytes: int = 0
     thread_counts: Sequence[int] = (1,)
     deterministic: bool = False
-    """Prompts are read in batches and output a token at a time, always, since the two round differently."""
     is_invariant: bool = False
     """The kernels give the same bits in any batch, so `deterministic` need restrict nothing."""
+
+    @property
+    def keeps_batches_apart(self) -> bool:
+        """Prompts are read in batches and output a token at a time, always, since the two round differently."""
+        return self.deterministic and not self.is_invariant
 
 
 class Engine:
     def __init__(
-        self, model: Model, costs: CostModel, policy: EngineConfig, clock: Clock, drafter: Drafter | None = None
+        self,
+        model: Model,
+        costs: CostModel,
+        policy: EngineConfig,
+        clock: Clock,
+        drafter: Drafter | None = None,
+        encoder: Encoder | None = None,
+        disk: DiskTier | None = None,
     ) -> None:
         self.model = model
         self.policy = policy
         self.totals = Totals()
-        self.slots = Slots(model, clock)
+        self.slots = slots = Slots(model, clock)
         self.threads = ThreadTuner(policy.thread_counts)
         self._clock = clock
-        self._may_pad = model.undoes_decodes and not policy.deterministic
-        self._drafter = drafter if self._may_pad else None
-        self._planner = Planner(costs, model.max_batch, policy.max_gap_s)
-        self._cache = PrefixCache(self.slots, RamTier(policy.cache_ram_bytes), prompts_only=policy.deterministic)
-        self._compactor = Compactor(self.slots, self._planner)
-        self.scheduler = Scheduler(self.slots, self._cache, self.totals, clock, policy.queue_timeout_s)
+        self._disk = disk
+        self._is_writing_out = False
+
+        ram, apart = RamTier(policy.cache_ram_bytes), policy.keeps_batches_apart
+        self._cache: PrefixCache
+        self._planner: StepPlanner
+        if slots.pool:
+            self._cache = PoolCache(slots, slots.pool, ram, prompts_only=apart, disk=disk)
+            self._planner, self._compactor = PoolPlanner(costs, model.max_batch, policy.max_gap_s), None
+        else:
+            self._cache = PrefixCache(slots, ram, prompts_only=apart, disk=disk)
+            self._planner = planner = Planner(costs, model.max_batch, policy.max_gap_s)
+            self._compactor = Compactor(slots, planner)
+
+        self.scheduler = Scheduler(slots, self._cache, self.totals, clock, policy.queue_timeout_s)
         runner = Runner(model, costs, self.threads, self.totals, clock)
         self.aborter = runner.aborter
-        self._executor = Executor(self.slots, runner, self.scheduler, self.totals, clock)
+        self._executor = Executor(slots, runner, self.scheduler, self.totals, clock)
+        self._surveyor = Surveyor(slots, self.scheduler, drafter, keeps_batches_apart=apart)
+        self._encodings = Encodings(encoder, clock)
+        self.encodes = self._encodings.totals
+        self._was_media_turn = False
         self.gap_s = self._planner.gap_s([])
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self.scheduler.waiting or self.slots.busy())
+        return bool(self.scheduler.waiting or self.slots.busy() or self._is_writing_out)
+
+    @property
+    def pool_used_tokens(self) -> int:
+        """The cells that running sequences hold. The rest are free, or cache that gives way."""
+        pool = self.slots.pool
+        return pool.num_cells({slot.index: len(slot.tokens) for slot, _ in self.slots.busy()}) if pool else 0
 
     def submit(self, job: SequenceGroup) -> None:
         self.scheduler.submit(job)
@@ -67,84 +108,107 @@ class Engine:
     def step(self, before_pass: Callable[[float], None] = lambda seconds: None) -> bool:
         """Returns whether there was anything to do. `before_pass` is told how long each pass should take."""
         started_at = self._clock()
-        is_writing = any(sequence.phase is Phase.DECODE for _, sequence in self.slots.busy())
-        copy_budget_s = self.gap_s if is_writing else math.inf
-        self.scheduler.assign_slots(copy_budget_s)
+        is_decoding = any(each.phase is Phase.DECODE and not each.job.is_idle for _, each in self.slots.busy())
+        copy_budget_s = self.gap_s if is_decoding else math.inf
+        work = self._prepare(started_at, copy_budget_s)
+        self.gap_s = self._planner.gap_s(work.decodes, work.prefills)
+        self.threads.is_gap_tight = bool(work.decodes and (work.prefills or work.media))
+
+        # Media cannot share a pass with text, so it and the prompts take turns at the time that streams leave.
+        self._was_media_turn = bool(work.media) and not (work.prefills and self._was_media_turn)
+        self._run_text(work, started_at, copy_budget_s, before_pass)
+        self._run_media(work, started_at, copy_budget_s, before_pass)
+
+        if work.decodes or work.prefills or work.media:
+            self.totals.steps += 1
+            self.totals.step_seconds += self._clock() - started_at
+            self._is_writing_out = self._cache.write_out(started_at + self.gap_s - self._clock())
+            return True
+        return self._idle(before_pass)
+
+    def close(self) -> None:
+        """Ends the encode in hand, and writes out what the disk tier lacks."""
+        self._encodings.close()
+        if self._disk:
+            while self._cache.write_out(math.inf):
+                self._disk.flush()
+            self._disk.flush()
+
+    def _idle(self, before_pass: Callable[[float], None]) -> bool:
+        """With nothing to compute, it waits a little for a late mask or file, or else writes the cache out."""
+        busy = [(slot, each) for slot, each in self.slots.busy() if not (slot.leader or each.listener.is_behind)]
+        late: list[Future[Any]] = [future for slot, each in busy if (future := slot.recall or each.awaited)]
+        if any(not (each.is_settled or each.awaited) for _, each in busy) or self.scheduler.has_more_to_start:
+            return True
+        if late:
+            before_pass(_AWAIT_S)
+            wait(late, _AWAIT_S, FIRST_COMPLETED)
+            return True
+        if self._disk:
+            before_pass(_IDLE_COPY_S)
+            self._is_writing_out = self._cache.write_out(_IDLE_COPY_S)
+        return False
+
+    def _prepare(self, started_at: float, copy_budget_s: float) -> Work:
+        """Decides who runs, and finds what each has to do."""
         self._save_checkpoints(copy_budget_s)
-
-        writers, readers = self._survey()
-        self.gap_s = self._planner.gap_s(writers, readers)
-        if self._compactor.compact(writers, self.gap_s / 2 - (self._clock() - started_at)):
-            writers, readers = self._survey()
-        now = self._clock()
-        plan = self._planner.plan(writers, readers, now, spent_s=now - started_at)
-
-        self.threads.is_gap_tight = bool(writers and readers)
-        offers = {writer.slot: writer.offer for writer in writers}
-        for planned in (*plan.writes, *plan.reads):
-            shares = [
-                self._share(self.slots[slot], planned, offers.get(slot, DraftEstimate())) for slot in planned.slots
-            ]
-            self._executor.execute(shares, partial(before_pass, planned.seconds))
-        if not writers and not readers:
-            return False
-        self.totals.steps += 1
-        self.totals.step_seconds += self._clock() - started_at
-        return True
-
-    def _survey(self) -> tuple[list[Decode], list[Prefill]]:
-        """Sets each running sequence's phase, and describes those with work to do for the planner."""
-        writers: list[Decode] = []
-        readers: list[Prefill] = []
-        busy = self.slots.busy()
-        for slot, sequence in busy:
-            if slot.leader:
-                continue
-            job, depth = sequence.job, len(slot.tokens)
-            num_pending = len(sequence.tokens) - depth
-            # A resumed answer is read like a prompt, since a writer's share of a pass may be one token.
-            has_caught_up = sequence.phase is not Phase.PREFILL and num_pending <= MAX_WIDTH
-            if sequence.listener.is_behind:
-                sequence.phase = Phase.PAUSED
-            elif depth >= len(job.prompt) and (self.policy.deterministic or has_caught_up):
-                sequence.phase = Phase.DECODE
-                writers.append(self._writer(slot, num_pending))
-            else:
-                sequence.phase = Phase.PREFILL
-                forks = [other.fork for other, _ in busy if other.leader is sequence and other.fork >= depth]
-                end = len(job.prompt) if self.policy.deterministic else len(sequence.tokens)
-                # A state that cannot be cut back must be caught at the very token where it is wanted.
-                stop = end if self.model.rewinds_freely else min([end, *forks, *slot.checkpoints])
-                if sequence.num_unscored and stop - depth > MAX_WIDTH + 1:
-                    stop = depth + MAX_WIDTH  # Each token that is scored takes a row of logits.
-                if stop > depth:
-                    turn = min([end, *forks]) - depth, job.priority, sequence.submitted_at, slot.used_at
-                    readers.append(Prefill(slot.index, depth, stop - depth, *turn, num_pending <= MAX_WIDTH))
-        return writers, readers
-
-    def _writer(self, slot: Slot, num_pending: int) -> Decode:
-        assert slot.sequence is not None
-        depth, adapter = len(slot.tokens), slot.sequence.job.adapter
-        if not self._may_pad:
-            max_width = 1 if self.policy.deterministic else num_pending
-            return Decode(slot.index, depth, num_pending, max_width, DraftEstimate(), adapter)
-        max_width = min(MAX_WIDTH, self.model.max_context - depth)
-        max_draft = min(max_width - num_pending, slot.sequence.num_left - 1)
-        offer = self._drafter.offer(slot.sequence, max_draft) if self._drafter and max_draft > 0 else DraftEstimate()
-        return Decode(slot.index, depth, num_pending, max_width, offer, adapter)
-
-    def _share(self, slot: Slot, planned: Pass, offer: DraftEstimate) -> Share:
-        assert slot.sequence is not None
-        known = slot.sequence.tokens[len(slot.tokens) : len(slot.tokens) + planned.width].tolist()
-        num_to_draft = min(planned.width - len(known), len(offer.chances))
-        drafted = self._drafter.draft(slot.sequence, num_to_draft) if self._drafter and num_to_draft else []
-        return Share(slot, slot.sequence, known, drafted)
+        self.scheduler.assign_slots(copy_budget_s)
+        self._executor.settle(self.gap_s / 4)
+        self.scheduler.relieve_pool()
+        work = self._surveyor.survey(drafting_s=self.gap_s / 10)
+        if self._compactor and self._compactor.compact(work.decodes, started_at + self.gap_s / 2 - self._clock()):
+            return self._surveyor.survey(drafting_s=self.gap_s / 10)
+        return work
 
     def _save_checkpoints(self, budget_s: float) -> None:
+        deadline = self._clock() + budget_s
         for slot, _ in self.slots.busy():
-            if slot.checkpoints and slot.checkpoints[0] <= len(slot.tokens):
+            if slot.checkpoints and slot.checkpoints[0] <= len(slot.tokens) and self._clock() <= deadline:
                 del slot.checkpoints[0]
-                self._cache.keep(slot, budget_s)
+                self._cache.checkpoint(slot, deadline - self._clock())
+
+    def _run_text(
+        self, work: Work, started_at: float, copy_budget_s: float, before_pass: Callable[[float], None]
+    ) -> None:
+        now, prefills = self._clock(), [] if self._was_media_turn else work.prefills
+        offers = {decode.slot: decode.offer for decode in work.decodes if decode.offer.chances}
+        num_spare_cells = self._cache.num_unpromised(self.slots.busy()) if offers else 0
+        for batch in self._planner.batches(work.decodes, prefills, now, now - started_at, num_spare_cells):
+            shares = [self._surveyor.share(slot, width, offers.get(slot)) for slot, width in batch.widths.items()]
+            self._cache.make_room(sum(batch.widths.values()), copy_budget_s / 2)
+            self._executor.execute(shares, partial(before_pass, batch.seconds))
+
+    def _run_media(
+        self, work: Work, started_at: float, copy_budget_s: float, before_pass: Callable[[float], None]
+    ) -> None:
+        """Reads rows that are ready, or else encodes."""
+        ready, wanted = [], {}
+        for slot, sequence, span in work.media:
+            rows = self._encodings.find(sequence, span.media)
+            if rows is None:
+                sequence.phase, wanted[sequence] = Phase.ENCODE, span.media
+            else:
+                ready.append((slot, sequence, span, rows))
+        encoding = self._encodings.choose(wanted)
+        if not self._was_media_turn:
+            return
+        spent_s = self._clock() - started_at
+        budget_s = max(GAP_TO_FILL * self.gap_s - spent_s, LEAST_PROMPT_SHARE * spent_s)
+        if ready:
+            slot, sequence, span, rows = ready[0]
+            depth = len(slot.tokens)
+            first, width = depth - span.start, span.stop - depth
+            if not span.media.is_indivisible:
+                width = self._planner.longest_chunk(depth, width, budget_s)
+            self._cache.make_room(width, copy_budget_s / 2)
+            known = sequence.tokens[depth : depth + width].tolist()
+            share = Share(slot, sequence, known, [], MediaRows(span.media, first, rows[first : first + width]))
+            self._executor.execute([share], partial(before_pass, self._planner.chunk_s(depth, width)))
+        elif encoding:
+            before_pass(budget_s)
+            with self.scheduler.isolating(encoding):
+                self.scheduler.ledger.charge(encoding.job.caller, 1)
+                self._encodings.encode(encoding, wanted[encoding], budget_s)
 
 
 # Released names.

@@ -48,7 +48,8 @@ class EngineLoop(Generic[Job]):
         self._thread.join(timeout_s)
 
     def submit(self, job: Job) -> None:
-        self._inbox.put(partial(self._engine.submit, job))
+        self._engine.aborter.expect(job)
+        self._inbox.put(partial(self._admit, job))
 
     def cancel(self, job: Job) -> None:
         job.cancelled = True
@@ -64,16 +65,26 @@ class EngineLoop(Generic[Job]):
             return f"A step has been stuck for over {max_step_s:g} s"
         return None
 
+    def _admit(self, job: Job) -> None:
+        self._engine.aborter.expect(job, -1)
+        self._engine.submit(job)
+
     def _run(self) -> None:
         while not self._stopping:
-            while not self._inbox.empty():
-                self._inbox.get()()
+            self._read_inbox()
             self._step_started_at = time.monotonic()
             worked = self._engine.step(self._before_wait)
             self._step_started_at = None
             if not worked:
                 self._before_wait(math.inf)
                 self._await_message()
+        if close := getattr(self._engine, "close", None):
+            self._read_inbox()
+            close()
+
+    def _read_inbox(self) -> None:
+        while not self._inbox.empty():
+            self._inbox.get()()
 
     def _await_message(self) -> None:
         try:

@@ -108,10 +108,11 @@ class Model(Protocol):
 
 
 class Encoder(Protocol):
-    """It runs on a thread of its own, and computes only while the model does not."""
+    """It runs on a thread of its own, one tile at a time."""
 
     def encode(self, media: Media, proceed: Callable[[], bool]) -> Embeddings | None:
         """Returns a row for each token, in an array of its own.
 
-        It calls `proceed` after each graph node, which may block. Once that is false it stops, and returns None.
+        It calls `proceed`, which may block, once the picture is prepared and then after each graph node. From the
+        first call on it computes only while the model does not. Once one is false it stops, and returns None.
         """

@@ -1,6 +1,6 @@
 """Guesses a sequence's next tokens from its own past: text that began to repeat tends to go on repeating."""
 
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from operator import mul
 
 from evenstream_backend.tokens import Tokens, find_earlier
@@ -36,7 +36,8 @@ class NgramProposer:
         """Call `chances` first."""
         assert self._source is not None
         period = self._tokens[self._source : self._source + count]
-        return [period[ahead % len(period)] for ahead in range(count)]
+        guessed = (period[ahead % len(period)] for ahead in range(count))
+        return list(takewhile(lambda token: token >= 0, guessed))  # Media's stand-ins cannot be fed.
 
     def _catch_up(self) -> None:
         for token in self._tokens[self._num_seen :]:

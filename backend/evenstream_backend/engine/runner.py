@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 from evenstream_backend.engine.cache.slots import Clock
 from evenstream_backend.engine.constraint import Logits
-from evenstream_backend.engine.costs import KNOTS, CostModel, Shape
+from evenstream_backend.engine.costs import KNOTS, CostModel, Load, Shape
 from evenstream_backend.engine.model import Feed, Model
 from evenstream_backend.engine.sequence import SequenceGroup
 from evenstream_backend.engine.threads import ThreadTuner
@@ -24,10 +24,16 @@ class Cancellable(Protocol):
 
 
 class Aborter:
-    def __init__(self, set_aborting: Callable[[bool], None]) -> None:
+    """Stops a pass once each of its jobs is cancelled, or is idle work that a newcomer would wait for."""
+
+    def __init__(
+        self, set_aborting: Callable[[bool], None], is_idle: Callable[[Any], bool] = lambda job: False
+    ) -> None:
         self._set_aborting = set_aborting
+        self._is_idle = is_idle
         self._lock = threading.Lock()
         self._jobs: Sequence[Cancellable] = ()
+        self._num_coming = 0
 
     @contextmanager
     def serving(self, jobs: Sequence[Cancellable]) -> Iterator[None]:
@@ -38,11 +44,17 @@ class Aborter:
         finally:
             self._jobs = ()
 
+    def expect(self, job: Cancellable, change: int = 1) -> None:
+        """Call from any thread when a job is on its way to the engine, and with -1 once it is there."""
+        with self._lock:
+            self._num_coming += 0 if self._is_idle(job) else change
+        self.check()
+
     def check(self) -> None:
         """Call from any thread after setting a job's `cancelled`."""
         with self._lock:
-            jobs = self._jobs
-            self._set_aborting(bool(jobs) and all(job.cancelled for job in jobs))
+            jobs, is_awaited = self._jobs, self._num_coming > 0
+            self._set_aborting(bool(jobs) and all(job.cancelled or (is_awaited and self._is_idle(job)) for job in jobs))
 
 
 def warm_up(model: Model, clock: Clock) -> CostModel:
@@ -72,10 +84,10 @@ class Runner:
         self._threads = threads
         self._totals = totals
         self._clock = clock
-        self.aborter = Aborter(model.set_aborting)
+        self.aborter = Aborter(model.set_aborting, lambda job: job.is_idle)
 
-    def run(self, feeds: Sequence[Feed], depth: int, jobs: Sequence[SequenceGroup]) -> Logits:
-        """The jobs all have one adapter."""
+    def run(self, feeds: Sequence[Feed], depth: int, jobs: Sequence[SequenceGroup], load: Load | None = None) -> Logits:
+        """The jobs all have one adapter. A pass in a pool has a `load`."""
         self._model.use_adapter(jobs[0].adapter)
         started_at = self._clock()
         try:
@@ -85,10 +97,10 @@ class Runner:
         finally:
             seconds = self._clock() - started_at
             self._totals.decode_seconds += seconds
-        self._learn(Shape(len(feeds), len(feeds[0].tokens), depth, len(logits)), seconds)
+        self._learn(load or Shape(len(feeds), len(feeds[0].tokens), depth, len(logits)), seconds)
         return logits
 
-    def _learn(self, shape: Shape, seconds: float) -> None:
+    def _learn(self, shape: Shape | Load, seconds: float) -> None:
         num_threads, was_trial = self._threads.count, self._threads.is_trying
         self._threads.observe(seconds / self._costs.seconds(shape) * self._costs.slowness)
         if not was_trial:

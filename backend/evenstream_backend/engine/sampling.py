@@ -40,7 +40,7 @@ class Sampler:
         biases = {**options.logit_bias, **dict.fromkeys(end_ids if options.ignore_eos else (), -math.inf)}
         self._biased = np.fromiter(biases, np.intp)
         self._biases = np.fromiter(biases.values(), np.float32)
-        self._prompt_ids = np.unique(prompt) if options.repetition_penalty != 1 else None
+        self._prompt_ids = _text_ids(prompt) if options.repetition_penalty != 1 else None
         self._counts: Counter[int] = Counter()
 
     def note(self, token: int) -> None:
@@ -106,6 +106,11 @@ class Sampler:
         self._start_state["state"]["counter"][1] = position
         self._noise.bit_generator.state = self._start_state
         return self._noise
+
+
+def _text_ids(prompt: Sequence[int]) -> NDArray[np.intp]:
+    ids = np.unique(np.asarray(prompt, np.intp))
+    return ids[ids >= 0]
 
 
 @functools.cache

@@ -6,16 +6,13 @@ from contextlib import contextmanager
 
 from evenstream.errors import EvenstreamError, Internal, Overloaded
 from evenstream_backend.engine.cache.prefix_cache import PrefixCache
-from evenstream_backend.engine.cache.slots import Clock, Slot, Slots
+from evenstream_backend.engine.cache.slots import Clock, Running, Slot, Slots
+from evenstream_backend.engine.preemption import choose_for_cells, choose_victim
 from evenstream_backend.engine.sequence import FinishReason, Phase, Sequence, SequenceGroup
 from evenstream_backend.engine.totals import Totals
-from evenstream_backend.engine.waiting import FairShare, RequestQueue
+from evenstream_backend.engine.waiting import FairShare, Holdings, RequestQueue
 
 logger = logging.getLogger(__name__)
-
-_OVERTAKE_FACTOR = 4
-_OVERTAKE_MARGIN = 256
-"""A waiting prompt takes a reader's slot if that has `_OVERTAKE_FACTOR` times as much to read, and this much more."""
 
 
 class Scheduler:
@@ -27,6 +24,7 @@ class Scheduler:
         self._queue_timeout_s = queue_timeout_s
         self.ledger = FairShare()
         self.waiting = RequestQueue(self.ledger)
+        self.has_more_to_start = False
 
     def submit(self, job: SequenceGroup) -> None:
         for sequence in job.sequences:
@@ -68,7 +66,8 @@ class Scheduler:
         """Copying cached state takes time, so this stops after about `budget_s` and goes on in the next step."""
         deadline = self._clock() + budget_s
         self._expire()
-        while self._clock() < deadline:
+        self.has_more_to_start = True
+        for _ in range(2 * self._slots.model.num_slots):
             # Only the first copy may use the whole budget. A later one waits for the next step to do so.
             deadline = min(deadline, self._clock() + budget_s / 4)
             if follower := self._due_follower():
@@ -77,12 +76,24 @@ class Scheduler:
                 self.waiting.discard(sequence)
                 self._start(self._cache.choose_slot(sequence), sequence, budget_s)
             else:
-                break
+                self.has_more_to_start = False
+                return
+            if self._clock() >= deadline:
+                return
+
+    def relieve_pool(self) -> None:
+        """Preempts until there is a cell for every token that the running sequences have."""
+        while len(running := self._slots.busy()) > 1 and self._cache.num_unpromised(running) < 0:
+            self._preempt(choose_for_cells(sequence for _, sequence in running))
+
+    def is_wanted(self, running: Running) -> bool:
+        """Whether anything runs that idle work must leave the machine to."""
+        return any(not (sequence.job.is_idle or sequence.listener.is_behind) for _, sequence in running)
 
     def _expire(self) -> None:
         too_early = self._clock() - self._queue_timeout_s
         for sequence in self.waiting:
-            if sequence.started_at is not None or sequence.job.num_cached is not None:
+            if sequence.started_at is not None or sequence.job.num_cached is not None or sequence.job.is_idle:
                 continue  # A request that has begun, or whose first choice has, is seen through.
             if sequence.submitted_at >= too_early:
                 break
@@ -90,72 +101,74 @@ class Scheduler:
             self.finish(sequence, Overloaded(message, code="queue_timeout"))
 
     def _due_follower(self) -> tuple[Slot, Sequence] | None:
-        """A sequence whose leader has read their common prefix, or has stopped reading."""
+        """A sequence whose prefix has come from disk, or whose leader has read it or has stopped reading."""
         busy = self._slots.busy()
-        num_read = {sequence: len(slot.tokens) for slot, sequence in busy if sequence.phase is Phase.PREFILL}
+        num_read = {sequence: len(slot.tokens) for slot, sequence in busy if sequence.is_reading}
         for slot, sequence in busy:
-            if slot.leader and num_read.get(slot.leader, slot.fork) >= slot.fork:
+            if slot.recall.done() if slot.recall else slot.leader and num_read.get(slot.leader, slot.fork) >= slot.fork:
                 return slot, sequence
         return None
 
     def _next_to_start(self) -> Sequence | None:
-        """Makes sure that a slot is free for the sequence that it returns."""
-        ready = self.waiting.ready()
-        if not ready:
+        """Makes sure that there is a free slot, and room in the pool, for the sequence that it returns."""
+        if not self.waiting:
             return None
-        if self._slots.free():
-            return min(ready, key=self.waiting.turn)
-        if displacement := self._displacement(ready):
-            sequence, displaced = displacement
-            self._vacate(displaced)
-            displaced.phase = Phase.WAITING
-            self.waiting.add(displaced)
-            self._totals.parks += 1
-            return sequence
+        running = self._slots.busy()
+        is_wanted = self.is_wanted(running)
+        for sequence in self.waiting.contenders(Holdings(each for _, each in running)):
+            if sequence.job.is_idle and is_wanted:
+                break
+            victims, is_short_of_cells = self._victims_for(sequence, running)
+            if victims is not None:
+                for victim in victims:
+                    self._preempt(victim)
+                return sequence
+            if is_short_of_cells:  # Smaller requests must not keep taking the cells that it waits for.
+                break
         return None
 
-    def _displacement(self, ready: list[Sequence]) -> tuple[Sequence, Sequence] | None:
-        """A waiting sequence, and the running one that should be parked for it."""
-        busy = self._slots.busy()
-        top_priority = max(sequence.job.priority for sequence in ready)
-        yielding = [seq for _, seq in busy if seq.job.priority < top_priority or seq.listener.is_behind]
-        if yielding:
-            displaced = min(yielding, key=lambda seq: (not seq.listener.is_behind, seq.job.priority, len(seq.tokens)))
-            return min(ready, key=self.waiting.turn), displaced
+    def _victims_for(self, sequence: Sequence, running: Running) -> tuple[list[Sequence] | None, bool]:
+        """Who must be preempted for it to start, or None if it cannot; and whether cells are what it lacks."""
+        job, victims = sequence.job, list[Sequence]()
+        while True:
+            own = [pair for pair in running if pair[1].job.caller.tenant == job.caller.tenant]
+            is_capped = job.max_running is not None and len(own) >= job.max_running
+            has_slot = not is_capped and len(running) < self._slots.model.num_slots
+            if has_slot and self._cache.has_room(sequence, running):
+                return victims, False
+            victim = choose_victim(sequence, own if is_capped else running)
+            if victim is None:
+                return None, has_slot and not victims
+            victims.append(victim)
+            running = [pair for pair in running if pair[1] is not victim]
 
-        # Prompts are read one at a time, so long ones behind the oldest only keep their slots from short ones.
-        readers = [(slot, sequence) for slot, sequence in busy if sequence.phase is Phase.PREFILL]
-        readers.sort(key=lambda reader: reader[1].submitted_at)
-        num_unread = {
-            sequence: len(sequence.tokens) - max(len(slot.tokens), slot.fork)
-            for slot, sequence in readers[1:]
-            if sequence.job.priority == top_priority
-        }
-        if not num_unread:
-            return None
-        displaced = max(num_unread, key=num_unread.__getitem__)
-        longest = (num_unread[displaced] - _OVERTAKE_MARGIN) / _OVERTAKE_FACTOR
-        short = [seq for seq in ready if len(seq.tokens) < longest and seq.job.priority == top_priority]
-        return (min(short, key=self.waiting.turn), displaced) if short else None
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its tokens stay in the slot as a cache, for it to go on from."""
+        self._vacate(sequence)
+        sequence.phase = Phase.WAITING
+        self.waiting.add(sequence)
+        self._totals.parks += 1
 
     def _start(self, slot: Slot, sequence: Sequence, budget_s: float) -> None:
-        job = sequence.job
+        job, has_recalled = sequence.job, slot.recall is not None
         slot.sequence, slot.used_at = sequence, self._clock()
         sequence.phase = Phase.PREFILL
         if sequence.started_at is None:
             sequence.started_at = slot.used_at
         with self.isolating(sequence):
             self._cache.load(slot, sequence, budget_s)
+            slot.recall = None
             slot.leader, slot.fork = self._cache.find_leader(slot, sequence)
-            if slot.leader is None:
-                if job.num_cached is None:
-                    job.num_cached = min(len(slot.tokens), len(job.prompt))
-                    self._totals.cached_tokens += job.num_cached
-                num_forced = sequence.append_forced()
-                self._totals.forced_tokens += num_forced
-                self._totals.completion_tokens += num_forced
+            if slot.leader is None and not has_recalled:
+                self._cache.recall(slot, sequence, budget_s)
+            if slot.leader is None and slot.recall is None and job.num_cached is None:
+                job.num_cached = min(len(slot.tokens), len(job.prompt))
+                self._totals.cached_tokens += job.num_cached
 
     def _vacate(self, sequence: Sequence) -> None:
+        sequence.release()
         for slot in self._slots:
             if slot.sequence is sequence:
-                slot.sequence, slot.leader, slot.fork, slot.used_at = None, None, 0, self._clock()
+                if slot.recall:
+                    slot.recall.cancel()
+                slot.sequence, slot.leader, slot.fork, slot.recall, slot.used_at = None, None, 0, None, self._clock()

@@ -1,16 +1,20 @@
 """A request as the engine sees it: a `SequenceGroup` with one `Sequence` for each choice."""
 
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Collection
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from evenstream.errors import EvenstreamError
-from evenstream_backend.engine.constraint import Constraint, Logits, Verdict
+from evenstream.errors import BadRequest, EvenstreamError
+from evenstream_backend.engine.constraint import Constraint, CostlyConstraint, Logits, Verdict
+from evenstream_backend.engine.model import Embeddings
 from evenstream_backend.engine.ngrams import NgramProposer
 from evenstream_backend.engine.sampling import Logprobs, Sampler, log_softmax, logprobs_of
 from evenstream_backend.request import Priority, SamplingParams
-from evenstream_backend.tokens import MediaSpan, Tokens, pack
+from evenstream_backend.tokens import Media, MediaSpan, Tokens, pack
 
 
 class FinishReason(Enum):
@@ -29,6 +33,7 @@ class Phase(Enum):
     READING, WRITING = PREFILL, DECODE  # Released names.
 
 
+_MAX_FORCED_AT_ONCE = 64
 _ENDINGS = {
     Verdict.COMPLETE: FinishReason.STOP,
     Verdict.CLOSED: FinishReason.LENGTH,
@@ -90,11 +95,26 @@ class SequenceGroup:
     num_encoded: int = 0
     """How many of `spans` are encoded, or were found ready."""
 
+    def __post_init__(self) -> None:
+        if self.scores_prompt and self.spans:
+            raise BadRequest("A prompt with images cannot be scored. Drop prompt_logprobs.", field="prompt_logprobs")
+
+    @property
+    def is_idle(self) -> bool:
+        """It runs only while nobody else does."""
+        return self.priority is Priority.IDLE
+
     @property
     def cache_key(self) -> tuple[str, ...]:
         """State is shared only between jobs with equal keys."""
         owner = f"group {self.cache_group}" if self.cache_group else f"tenant {self.caller.tenant}"
         return owner, self.cache_salt, self.adapter
+
+    def next_span(self, depth: int) -> MediaSpan | None:
+        """The first media that does not end within `depth` tokens."""
+        index = bisect_right(self.spans, depth, key=lambda span: span.stop)
+        self.num_encoded = max(self.num_encoded, index)
+        return self.spans[index] if index < len(self.spans) else None
 
     def add_choice(self, index: int, listener: Listener, constraint: Constraint | None = None) -> "Sequence":
         self.sequences.append(Sequence(self, index, listener, constraint))
@@ -110,7 +130,19 @@ class Sequence:
         self.tokens = pack(job.prompt)
         self.sampler = Sampler(job.sampling, index, job.prompt, job.end_ids)
         self.guesser = NgramProposer(self.tokens)
-        self._constraint = constraint
+        self.may_draft = True
+        self._constraint = None if job.prefill_only else constraint
+        self._costly = constraint if isinstance(constraint, CostlyConstraint) else None
+        self.is_settled = self._constraint is None
+        """Nothing more can be appended without another pass. Until then it sits out."""
+        self.awaited: Future[Any] | None = None
+        """The constraint's work that `settle` stopped at."""
+        self._undrawn: tuple[Logits, Logits | None] | None = None
+        """The adjusted logits that the next token is to be drawn from, and their logprobs."""
+        self._is_unjudged = False
+        self._forced: deque[int] = deque()
+        self.rows: tuple[Media, Embeddings] | None = None
+        """The tile that it came to last, encoded."""
         self.ending: FinishReason | None = None
         self.phase = Phase.WAITING
         self._num_scored = 0
@@ -133,6 +165,10 @@ class Sequence:
         return self.phase is not Phase.WAITING and self.finished_at is None
 
     @property
+    def is_reading(self) -> bool:
+        return self.phase is Phase.PREFILL or self.phase is Phase.ENCODE
+
+    @property
     def num_unscored(self) -> int:
         """Prompt tokens that still need a logprob, and so the logits of the token before them."""
         is_scoring = self.job.scores_prompt and not self.num_generated
@@ -150,33 +186,80 @@ class Sequence:
             self._num_scored += 1
 
     def draw(self, logits: Logits) -> int:
-        """Samples the next token and appends it."""
-        num_top = self.job.sampling.top_logprobs
-        all_logprobs = None if num_top is None else log_softmax(logits)
+        """Samples the next token and appends it, however long the constraint takes."""
+        self.receive(logits)
+        self._draw()
+        self._judge()
+        return self.tokens[-1]
+
+    def receive(self, logits: Logits) -> None:
+        """Takes the logits for the next token, which `settle` draws."""
+        all_logprobs = None if self.job.sampling.top_logprobs is None else log_softmax(logits)
         self.sampler.adjust(logits)
-        if self._constraint is not None:
-            self._constraint.restrict(logits)
-        token = self.sampler.draw(logits, self.num_generated)
-        self.append(token, None if all_logprobs is None else logprobs_of(token, all_logprobs, num_top or 0))
-        return token
+        self._undrawn, self.is_settled = (logits, all_logprobs), False
+
+    def settle(self) -> int:
+        """Draws, and appends forced tokens, as far as it can without waiting. Returns how many were forced."""
+        num_forced, self.awaited = 0, None
+        while not (self.is_settled or self.ending):
+            if self._costly and (awaited := self._costly.pending(self._undrawn[0] if self._undrawn else None)):
+                if self._undrawn and not self._undrawn[0].flags.owndata:  # The next pass overwrites the model's.
+                    self._undrawn = self._undrawn[0].copy(), self._undrawn[1]
+                self.awaited, self.may_draft = awaited, False
+                break
+            if self._undrawn:
+                self._draw()
+            elif self._is_unjudged:
+                self._judge()
+            elif not self._forced:
+                self._forced.extend(self._forced_tokens())
+                self.is_settled = not self._forced
+            elif num_forced < _MAX_FORCED_AT_ONCE:
+                self._take(self._forced.popleft(), None)
+                num_forced += 1
+            else:
+                break
+        return num_forced
+
+    def release(self) -> None:
+        """Lets go of what only a running sequence needs."""
+        self.rows = self.awaited = None
+        if self._costly:
+            self._costly.release()
 
     def append_forced(self) -> int:
         """Appends the tokens that the constraint leaves no choice about, and returns how many."""
-        # A token's logprob takes the logits before it, which skipping would leave uncomputed.
-        if self._constraint is None or self.ending or self.job.sampling.top_logprobs is not None:
-            return 0
         before = len(self.tokens)
-        for token in self._constraint.forced_tokens():
-            self.append(token)
-            if self.ending:
-                break
+        for token in self._forced_tokens():
+            if not self.ending:
+                self.append(token)
         return len(self.tokens) - before
 
     def append(self, token: int, logprobs: Logprobs | None = None) -> None:
-        """Every token comes through here, whether drawn, forced or replayed for a resume."""
+        """Replays a token for a resume. It waits for the constraint, so it is not for the engine thread."""
+        self._take(token, logprobs)
+        self._judge()
+
+    def _forced_tokens(self) -> Collection[int]:
+        # A token's logprob takes the logits before it, which skipping would leave uncomputed.
+        if self._constraint is None or self.ending or self.job.sampling.top_logprobs is not None:
+            return ()
+        return self._constraint.forced_tokens()
+
+    def _draw(self) -> None:
+        assert self._undrawn is not None
+        (logits, all_logprobs), self._undrawn = self._undrawn, None
+        if self._constraint is not None:
+            self._constraint.restrict(logits)
+        token, num_top = self.sampler.draw(logits, self.num_generated), self.job.sampling.top_logprobs or 0
+        self._take(token, None if all_logprobs is None else logprobs_of(token, all_logprobs, num_top))
+
+    def _take(self, token: int, logprobs: Logprobs | None) -> None:
+        """Every token comes through here, whether drawn, forced or replayed."""
         self.tokens.append(token)
+        self._is_unjudged = True
         if token in self.job.end_ids:
-            self.listener.take(token, None)
+            self.listener.take(token, logprobs)
             self.ending = FinishReason.STOP
             return
         self.sampler.note(token)
@@ -184,7 +267,13 @@ class Sequence:
             self._constraint.advance(token)
         if self.listener.take(token, logprobs):
             self.ending = FinishReason.STOP
-        elif self._constraint is not None and (verdict := self._constraint.verdict):
+
+    def _judge(self) -> None:
+        """Decides whether the latest token was the last."""
+        self._is_unjudged, self.is_settled = False, self._constraint is None
+        if self.ending:
+            return
+        if self._constraint is not None and (verdict := self._constraint.verdict):
             self.ending = _ENDINGS[verdict]
         elif self.num_left <= 0:
             self.ending = FinishReason.LENGTH

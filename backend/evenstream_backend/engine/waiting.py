@@ -1,9 +1,10 @@
 """The queue for slots. Callers take turns by the tokens that they have been served."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from evenstream_backend.engine.sequence import Caller, Sequence
+from evenstream_backend.request import Priority
 
 _HANDICAP_S_PER_TOKEN = 0.004
 """Among one caller's requests, a prompt queues as if it had come this much later for each of its tokens."""
@@ -53,6 +54,16 @@ class FairShare:
         return self._tenants.served[caller.tenant], self._users[caller.tenant].served[caller.user]
 
 
+class Holdings:
+    """The slots that each key, user and request holds. Idle work holds none, since it gives way to anyone."""
+
+    def __init__(self, running: Iterable[Sequence] = ()) -> None:
+        jobs = [sequence.job for sequence in running if not sequence.job.is_idle]
+        self.by_tenant = Counter(job.caller.tenant for job in jobs)
+        self.by_caller = Counter(job.caller for job in jobs)
+        self.by_job = Counter(jobs)
+
+
 class RequestQueue:
     def __init__(self, ledger: FairShare) -> None:
         self._ledger = ledger
@@ -75,10 +86,37 @@ class RequestQueue:
         return [sequence for sequence in self._sequences if not sequence.listener.is_behind]
 
     def turn(self, sequence: Sequence) -> tuple[int, tuple[float, float], float]:
-        """The least goes first."""
+        """The least goes first, among callers that hold alike."""
         job = sequence.job
         due_at = sequence.submitted_at + _HANDICAP_S_PER_TOKEN * len(job.prompt)
         return -job.priority, self._ledger.served(job.caller), due_at
+
+    def contenders(self, held: Holdings) -> list[Sequence]:
+        """Those that may be next, in their turn. Of several with the same claim to a slot, only the first."""
+        first: dict[object, tuple[tuple[float, ...], Sequence]] = {}
+        for sequence in self.ready():
+            job, caller = sequence.job, sequence.job.caller
+            urgency, (key_served, user_served), due_at = self.turn(sequence)
+            key_runs, user_runs, job_runs = (
+                caller.tenant in held.by_tenant,
+                caller in held.by_caller,
+                job in held.by_job,
+            )
+            # A key with nothing running goes before another's further requests, even those of high priority.
+            turn = (
+                max(urgency, -Priority.NORMAL),
+                key_runs,
+                urgency,
+                key_served,
+                user_runs,
+                user_served,
+                job_runs,
+                due_at,
+            )
+            claim = caller if user_runs else caller.tenant, urgency, job_runs, len(sequence.tokens).bit_length()
+            if claim not in first or turn < first[claim][0]:
+                first[claim] = turn, sequence
+        return [sequence for _, sequence in sorted(first.values(), key=lambda pair: pair[0])]
 
 
 # Released names.

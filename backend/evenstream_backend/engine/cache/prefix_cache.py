@@ -1,19 +1,22 @@
-"""Starts each sequence from the longest prefix that is already computed, in any slot or in the RAM tier.
+"""Starts each sequence from the longest prefix that is already computed, in any slot, in RAM or on disk.
 
 A sliding-window or recurrent state cannot be cut back at will. Such a state is used only at or above its
-rewind floor, and is saved on the way at the points where prompts tend to part.
+rewind floor, or at a checkpoint, which is saved on the way at the points where prompts tend to part.
 """
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from evenstream_backend.engine.cache.disk_tier import DiskTier
 from evenstream_backend.engine.cache.ram_tier import RamTier, Saved
-from evenstream_backend.engine.cache.slots import Slot, Slots
-from evenstream_backend.engine.sequence import Phase, Sequence
-from evenstream_backend.tokens import common_prefix
+from evenstream_backend.engine.cache.slots import Running, Slot, Slots
+from evenstream_backend.engine.sequence import Sequence
+from evenstream_backend.tokens import common_prefix, outside_media
 
-_LEAST_GAIN = 16
+LEAST_GAIN = 16
 """Fewer tokens than this are quicker to compute than to copy or wait for."""
-_LEAST_WORTH_SAVING = 128
+LEAST_WORTH_SAVING = 128
 """Shorter exchanges are mostly one-offs, which would push long conversations out of the RAM tier."""
 _COPIES_FOR_A_COMPUTE = 50
 """About how many tokens can be copied in the time that one is computed."""
@@ -28,60 +31,90 @@ class Match(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, slots: Slots, ram: RamTier, *, prompts_only: bool) -> None:
+    """As it is, it serves slots with a region each, between which state must be copied."""
+
+    def __init__(self, slots: Slots, ram: RamTier, *, prompts_only: bool, disk: DiskTier | None = None) -> None:
         """With `prompts_only`, state that was computed a token at a time is never reused: it rounds differently."""
         self._slots = slots
         self._model = slots.model
         self._ram = ram
+        self._disk = disk
         self._prompts_only = prompts_only
+
+    def num_unpromised(self, running: Running) -> float:
+        """The cells that are left once these sequences have computed every token that they have."""
+        return math.inf
+
+    def has_room(self, sequence: Sequence, running: Running) -> bool:
+        return True
+
+    def make_room(self, num_cells: int, budget_s: float) -> None:
+        """Evicts what idle slots hold until this many cells are free."""
 
     def choose_slot(self, sequence: Sequence) -> Slot:
         """The free slot that this sequence mostly continues, or else the one used longest ago."""
         free = self._slots.free()
-        usable = {slot: self._match(slot, sequence).num_usable for slot in free}
+        usable = {match.source: match.num_usable for match in self._matches(sequence, free)}
         best = max(free, key=usable.__getitem__)
         stalest = min(free, key=lambda slot: slot.used_at)
-        gain = usable[best] - usable[stalest]
-        return best if gain >= _LEAST_GAIN and 2 * usable[best] >= len(best.tokens) else stalest
+        continues = 2 * usable[best] >= min(len(best.tokens), best.prompt_length)
+        return best if continues and usable[best] - usable[stalest] >= LEAST_GAIN else stalest
 
     def load(self, slot: Slot, sequence: Sequence, budget_s: float) -> None:
         """Leaves in `slot` the longest prefix of the sequence that can be had in about `budget_s`."""
-        own = self._match(slot, sequence)
+        recalled = slot.recall.result() if slot.recall else []
+        saved_states = [*self._ram, *recalled]
+        checkpoints = self._usable_checkpoints(sequence, saved_states)
         # A saved state wins a tie, since a slot's must be saved first.
-        matches = [self._match(source, sequence) for source in (*self._ram, *self._slots) if source is not slot]
-        gains = [match for match in matches if self._is_worth_copying(match, own)]
+        others = [*saved_states, *(other for other in self._slots.holders if other is not slot)]
+        matches = self._matches(sequence, [slot, *others], checkpoints)
+        nearest = self._nearest(matches)
+        gains = [match for match in matches if self._is_worth_copying(match, nearest)]
         gains.sort(key=lambda match: -match.num_usable)
-        best = next((match for match in gains if self._copy_s(match.source) <= budget_s), own)
+        best = next((match for match in gains if self._copy_s(match.source) <= budget_s), nearest)
 
-        saved = None
-        if best is not own:
-            budget_s -= self._copy_s(best.source)
-            saved = best.source if isinstance(best.source, Saved) else self._save(best.source)
-        if len(slot.shareable) - own.num_usable >= _LEAST_WORTH_SAVING:
-            self.keep(slot, budget_s)
-        if saved is None:
-            self._slots.truncate(slot, own.num_usable)
+        is_too_far_back = best.num_usable < self._floor(best.source)
+        self._fill(slot, matches[0], best, budget_s)
+        checkpoint = checkpoints.get(best.num_usable)
+        if checkpoint and (is_too_far_back or best.num_usable < self._floor(slot)):
+            self._slots.rewind(slot, checkpoint.state, best.num_usable)
+            self._ram.add(checkpoint)
         else:
-            self._ram.add(saved)
-            self._slots.restore(slot, saved.state, saved.tokens[: best.num_usable])
+            self._slots.truncate(slot, best.num_usable)
 
-        prompt_length = len(sequence.job.prompt)
-        slot.cache_key = sequence.job.cache_key
-        slot.max_shareable = (prompt_length if prompt_length > 1 else 0) if self._prompts_only else None
-        slot.checkpoints = self._checkpoints(slot, prompt_length, max(match.num_common for match in [own, *matches]))
+        slot.cache_key, slot.prompt_length = sequence.job.cache_key, len(sequence.job.prompt)
+        slot.max_shareable = (slot.prompt_length if slot.prompt_length > 1 else 0) if self._prompts_only else None
+        slot.checkpoints = self._plan_checkpoints(slot, sequence, max(match.num_common for match in matches))
+        slot.is_unwritten = self._disk is not None
+
+    def recall(self, slot: Slot, sequence: Sequence, budget_s: float) -> None:
+        """Begins to read from disk a much longer prefix than the slot has, if there is one."""
+        if self._disk is not None:
+            wanted = sequence.tokens[: self._limit(sequence)]
+            least = len(slot.tokens) + LEAST_WORTH_SAVING
+            slot.recall = self._disk.recall(slot.cache_key, wanted, least, budget_s / self._slots.copy_s(1))
+
+    def write_out(self, budget_s: float) -> bool:
+        """Hands the disk one idle slot that it lacks, if there is time. Returns whether another call may do more."""
+        if self._disk is None:
+            return False
+        for slot in self._slots.holders:
+            if slot.sequence or not slot.is_unwritten:
+                continue
+            if self._disk.is_busy:
+                return True
+            if self._disk.num_lacking(slot.cache_key, slot.shareable) < LEAST_WORTH_SAVING:
+                slot.is_unwritten = False
+            elif self._slots.copy_s(size := self._model.state_size(slot.index)) <= budget_s:
+                slot.is_unwritten = False
+                if size <= self._disk.max_bytes:
+                    self._disk.write(self._save(slot))
+                    return True
+        return False
 
     def find_leader(self, slot: Slot, sequence: Sequence) -> tuple[Sequence | None, int]:
         """A running sequence that is about to compute more of this one's prompt, and how far they agree."""
-        best: tuple[Sequence | None, int] = None, 0
-        for other_slot, other in self._slots.busy():
-            is_reading = other.phase is Phase.PREFILL and not other_slot.leader
-            if other_slot is slot or not is_reading or other_slot.cache_key != slot.cache_key:
-                continue
-            fork = min(common_prefix(other.job.prompt, sequence.tokens), self._limit(sequence), self._limit(other))
-            is_ahead = fork > max(len(other_slot.tokens), len(slot.tokens) + _LEAST_GAIN, best[1])
-            if is_ahead and other.job.priority >= sequence.job.priority:
-                best = other, fork
-        return best
+        return self._leader(sequence, len(slot.tokens), self._slots.busy())
 
     def keep(self, slot: Slot, budget_s: float) -> None:
         """Saves the slot's state to the RAM tier, if there is room and time and it is not there yet."""
@@ -91,38 +124,105 @@ class PrefixCache:
         if size <= self._ram.max_bytes and self._slots.copy_s(size) <= budget_s:
             self._ram.add(self._save(slot))
 
+    def checkpoint(self, slot: Slot, budget_s: float) -> None:
+        """The checkpoint itself needs no budget: its size is the model's, however long the prompt."""
+        if not self._slots.pool:  # Another region can start from here only by a whole copy.
+            self.keep(slot, budget_s)
+        if state := self._slots.save_checkpoint(slot):
+            saved = Saved(slot.cache_key, slot.tokens[:], state, is_checkpoint=True)
+            self._ram.add(saved)
+            if self._disk is not None and len(saved.tokens) >= LEAST_WORTH_SAVING:
+                self._disk.write(saved)
+
+    def _nearest(self, matches: list[Match]) -> Match:
+        """The best that needs no copy. The first match is the slot's own."""
+        return matches[0]
+
+    def _fill(self, slot: Slot, own: Match, best: Match, budget_s: float) -> None:
+        """Gives the slot the state of `best`, and keeps what it held if that is worth it."""
+        saved = None
+        if best is not own:
+            budget_s -= self._copy_s(best.source)
+            saved = best.source if isinstance(best.source, Saved) else self._save(best.source)
+        if len(slot.shareable) - own.num_usable >= LEAST_WORTH_SAVING:
+            self.keep(slot, budget_s)
+        if saved is not None:
+            self._restore(slot, saved)
+
     def _save(self, slot: Slot) -> Saved:
         return Saved(slot.cache_key, slot.shareable[:], self._slots.save(slot))
 
+    def _restore(self, slot: Slot, saved: Saved) -> None:
+        self._ram.add(saved)
+        self._slots.restore(slot, saved.state, saved.tokens[:])
+
     def _limit(self, sequence: Sequence) -> int:
         """Logits are not cached, so the last token is always computed; and with the one before it, so that it
-        takes the batch kernels and gives the same logits as a cold read."""
+        takes the batch kernels and gives the same logits as a cold read. That one is never a tile's last row."""
         length = len(sequence.job.prompt if self._prompts_only else sequence.tokens)
-        return max(length - sequence.num_unscored - 2, 0)
+        limit = max(length - sequence.num_unscored - 2, 0)
+        return limit + 1 if sequence.tokens[limit] < 0 else limit
 
-    def _match(self, source: Slot | Saved, sequence: Sequence) -> Match:
-        if source.cache_key != sequence.job.cache_key:
-            return Match(source, 0, 0)
-        tokens = source.tokens if isinstance(source, Saved) else source.shareable
-        num_common = min(common_prefix(tokens, sequence.tokens), self._limit(sequence))
-        floor = source.state.rewind_floor if isinstance(source, Saved) else self._model.rewind_floor(source.index)
-        return Match(source, num_common, num_common if num_common >= floor else 0)
+    def _floor(self, source: Slot | Saved) -> int:
+        return source.state.rewind_floor if isinstance(source, Saved) else self._model.rewind_floor(source.index)
 
-    def _is_worth_copying(self, match: Match, own: Match) -> bool:
-        length = len(match.source.tokens)
+    def _usable_checkpoints(self, sequence: Sequence, saved_states: Iterable[Saved]) -> dict[int, Saved]:
+        """By their length."""
+        key, limit = sequence.job.cache_key, self._limit(sequence)
+        ours = [saved for saved in saved_states if saved.is_checkpoint and saved.cache_key == key]
+        return {
+            length: saved
+            for saved in ours
+            if (length := len(saved.tokens)) <= limit and common_prefix(saved.tokens, sequence.tokens) == length
+        }
+
+    def _matches(
+        self, sequence: Sequence, sources: Iterable[Slot | Saved], checkpoints: dict[int, Saved] | None = None
+    ) -> list[Match]:
+        if checkpoints is None:
+            checkpoints = self._usable_checkpoints(sequence, self._ram)
+        key, limit = sequence.job.cache_key, self._limit(sequence)
+
+        def match(source: Slot | Saved) -> Match:
+            if source.cache_key != key or (isinstance(source, Saved) and source.is_checkpoint):
+                return Match(source, 0, 0)
+            tokens = source.tokens if isinstance(source, Saved) else source.shareable
+            num_common = outside_media(sequence.tokens, min(common_prefix(tokens, sequence.tokens), limit))
+            if num_common >= self._floor(source):
+                return Match(source, num_common, num_common)
+            return Match(source, num_common, max((each for each in checkpoints if each <= num_common), default=0))
+
+        return [match(source) for source in sources]
+
+    def _is_worth_copying(self, match: Match, nearest: Match) -> bool:
+        source, length = match.source, len(match.source.tokens)
         # Saving a slot drops what lies outside its window, so its copy cannot be cut back as it can.
-        if isinstance(match.source, Slot) and not self._model.rewinds_freely and match.num_usable < length:
+        in_window = isinstance(source, Slot) and self._floor(source) <= match.num_usable < length
+        if in_window and not self._model.rewinds_freely:
             return False
-        return match.num_usable - own.num_usable >= max(_LEAST_GAIN, length / _COPIES_FOR_A_COMPUTE)
+        return match.num_usable - nearest.num_usable >= max(LEAST_GAIN, length / _COPIES_FOR_A_COMPUTE)
 
     def _copy_s(self, source: Slot | Saved) -> float:
         if isinstance(source, Saved):
             return self._slots.copy_s(source.state.data.size)
         return 2 * self._slots.copy_s(self._model.state_size(source.index))
 
-    def _checkpoints(self, slot: Slot, prompt_length: int, num_common: int) -> list[int]:
+    def _leader(self, sequence: Sequence, num_held: int, running: Running) -> tuple[Sequence | None, int]:
+        best: tuple[Sequence | None, int] = None, 0
+        job = sequence.job
+        for slot, other in running:
+            if other is sequence or not other.is_reading or slot.leader or slot.cache_key != job.cache_key:
+                continue
+            fork = min(common_prefix(other.job.prompt, sequence.tokens), self._limit(sequence), self._limit(other))
+            fork = outside_media(sequence.tokens, fork)
+            if fork > max(len(slot.tokens), num_held + LEAST_GAIN, best[1]) and other.job.priority >= job.priority:
+                best = other, fork
+        return best
+
+    def _plan_checkpoints(self, slot: Slot, sequence: Sequence, num_common: int) -> list[int]:
         """Where this prompt parts from the nearest one known, and where the next turn will part from it."""
-        if self._model.rewinds_freely or not self._ram.max_bytes:
+        if self._model.rewinds_freely or not (self._ram.max_bytes or self._disk):
             return []
-        lengths = {min(num_common, prompt_length - _TURN_OPENING), prompt_length - _TURN_OPENING}
-        return sorted(length for length in lengths if length >= len(slot.tokens) + _LEAST_GAIN)
+        last = max(slot.prompt_length - _TURN_OPENING, 0)
+        lengths = {outside_media(sequence.tokens, length) for length in (min(num_common, last), last)}
+        return sorted(length for length in lengths if length >= len(slot.tokens) + LEAST_GAIN)

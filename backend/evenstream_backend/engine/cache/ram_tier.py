@@ -14,15 +14,23 @@ class Saved:
     cache_key: tuple[str, ...]
     tokens: Tokens
     state: State
+    is_checkpoint: bool = False
+    """It has only the part that cannot be cut back, and needs another state of the same tokens for the rest."""
 
     def covers(self, cache_key: tuple[str, ...], tokens: Tokens) -> bool:
         """Whether the state after `tokens` can be had from this one."""
         return (
             self.cache_key == cache_key
+            and not self.is_checkpoint
             and self.state.rewind_floor <= len(tokens) <= len(self.tokens)
             and self.tokens[len(tokens) - 1] == tokens[-1]
             and common_prefix(self.tokens, tokens) == len(tokens)
         )
+
+    def replaces(self, old: "Saved") -> bool:
+        if old.is_checkpoint:
+            return self.is_checkpoint and (self.cache_key, self.tokens) == (old.cache_key, old.tokens)
+        return self.covers(old.cache_key, old.tokens)
 
 
 class RamTier:
@@ -44,7 +52,7 @@ class RamTier:
         """Adds an entry, or marks it as just used. It replaces the entries that it covers."""
         if saved.state.data.size > self.max_bytes:
             return
-        kept = [old for old in self._entries if old is not saved and not saved.covers(old.cache_key, old.tokens)]
+        kept = [old for old in self._entries if old is not saved and not saved.replaces(old)]
         self._entries = [*kept, saved][-_MAX_ENTRIES:]
         excess = self.num_bytes - self.max_bytes
         while excess > 0:

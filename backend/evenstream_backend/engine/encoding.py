@@ -1,0 +1,160 @@
+"""Encodes tiles in the time between passes, and remembers their rows.
+
+The encoder cannot return halfway, so it runs on a thread that takes turns with the engine's. It waits between
+two graph nodes, and one node is thus the least that a stream can be held up.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from evenstream_backend.engine.cache.slots import Clock
+from evenstream_backend.engine.model import Embeddings, Encoder
+from evenstream_backend.engine.sequence import Sequence
+from evenstream_backend.tokens import Media
+
+_CACHE_BYTES = 128 * 2**20
+_ARRIVAL_WAIT_S = 0.005
+
+
+@dataclass
+class EncodeTotals:
+    num_tiles: int = 0
+    num_cached_tiles: int = 0
+    seconds: float = 0.0
+
+
+class Tile(NamedTuple):
+    """Tenants never share one, or the time to an answer would tell what another had sent."""
+
+    cache_key: tuple[str, ...]
+    media: Media
+
+
+class _Encode:
+    """One tile's encode. Once its picture is prepared, it runs only inside `resume`.
+
+    Its thread ends with it, since OpenMP keeps a team for each live thread, which slows every pass.
+    """
+
+    def __init__(self, tile: Tile, sequence: Sequence, encoder: Encoder, after: threading.Thread | None) -> None:
+        self.tile, self.sequence = tile, sequence
+        self.rows: Future[Embeddings | None] = Future()
+        self._arrived = threading.Event()
+        self._resumed, self._paused = threading.Semaphore(0), threading.Semaphore(0)
+        self._should_pause: Callable[[], bool] = lambda: True
+        self._is_stopped = False
+        self.thread = threading.Thread(target=self._run, args=(encoder, after), name="encoder", daemon=True)
+        self.thread.start()
+
+    def resume(self, should_pause: Callable[[], bool]) -> None:
+        """Returns when the encode ends, or after a node when `should_pause`; or at once if it is still preparing."""
+        if self._arrived.wait(_ARRIVAL_WAIT_S):
+            self._should_pause = should_pause
+            self._resumed.release()
+            self._paused.acquire()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._resumed.release()
+
+    def _run(self, encoder: Encoder, after: threading.Thread | None) -> None:
+        if after:
+            after.join()
+        try:
+            self.rows.set_result(None if self._is_stopped else encoder.encode(self.tile.media, self._proceed))
+        except Exception as error:
+            self.rows.set_exception(error)
+        finally:
+            self._arrived.set()
+            self._paused.release()
+
+    def _proceed(self) -> bool:
+        if not self._arrived.is_set():
+            self._arrived.set()
+            self._resumed.acquire()
+        elif not self._is_stopped and self._should_pause():
+            self._paused.release()
+            self._resumed.acquire()
+        return not self._is_stopped
+
+
+class Encodings:
+    def __init__(self, encoder: Encoder | None, clock: Clock) -> None:
+        self._encoder = encoder
+        self._clock = clock
+        self._thread: threading.Thread | None = None
+        self._cache: OrderedDict[Tile, Embeddings] = OrderedDict()
+        self._current: _Encode | None = None
+        self._node_s: dict[int, float] = {}
+        """What each node of the graph took last time."""
+        self._num_nodes = 0
+        self.totals = EncodeTotals()
+
+    def find(self, sequence: Sequence, media: Media) -> Embeddings | None:
+        """The sequence keeps what it finds, so that nothing evicts rows that it is reading."""
+        if sequence.rows is None or sequence.rows[0] != media:
+            tile = Tile(sequence.job.cache_key, media)
+            if tile not in self._cache:
+                return None
+            self._cache.move_to_end(tile)
+            sequence.rows = media, self._cache[tile]
+            self.totals.num_cached_tiles += 1
+        return sequence.rows[1]
+
+    def choose(self, wanted: dict[Sequence, Media]) -> Sequence | None:
+        """Whose tile to encode: the one in hand, or else the first's. It stops one that nobody waits for."""
+        if current := self._current:
+            for sequence, media in wanted.items():
+                if Tile(sequence.job.cache_key, media) == current.tile:
+                    return sequence
+            if wanted or not current.sequence.is_running:
+                self._stop()
+        return next(iter(wanted), None)
+
+    def encode(self, sequence: Sequence, media: Media, budget_s: float) -> None:
+        """Runs at least one node, and as many more as should end within `budget_s`."""
+        assert self._encoder is not None
+        if self._current is None:
+            self._current = _Encode(Tile(sequence.job.cache_key, media), sequence, self._encoder, self._thread)
+            self._thread, self._num_nodes = self._current.thread, 0
+        current = self._current
+        started_at = node_started_at = self._clock()
+
+        def should_pause() -> bool:
+            nonlocal node_started_at
+            now = self._clock()
+            self._node_s[self._num_nodes], node_started_at = now - node_started_at, now
+            self._num_nodes += 1
+            next_s = self._node_s.get(self._num_nodes) or max(self._node_s.values())
+            return sequence.job.cancelled or now + next_s > started_at + budget_s
+
+        current.resume(should_pause)
+        self.totals.seconds += self._clock() - started_at
+        if current.rows.done():
+            self._current = None
+            rows = current.rows.result()
+            assert rows is not None
+            self._remember(current.tile, rows)
+            sequence.rows = media, rows
+
+    def close(self) -> None:
+        self._stop()
+        if self._thread:
+            self._thread.join()
+
+    def _stop(self) -> None:
+        if self._current:
+            self._current.stop()
+            self._current = None
+
+    def _remember(self, tile: Tile, rows: Embeddings) -> None:
+        self.totals.num_tiles += 1
+        media = tile.media  # Its `source` holds pixels, which the cache must not keep alive.
+        self._cache[tile._replace(media=Media(media.digest, media.num_tokens, None, media.is_indivisible))] = rows
+        excess = sum(each.nbytes for each in self._cache.values()) - _CACHE_BYTES
+        while excess > 0:
+            excess -= self._cache.popitem(last=False)[1].nbytes

@@ -1,0 +1,148 @@
+"""Decides what one step computes in a KV pool. It is pure: no model, no clock, no state.
+
+A step is one pass, with any number of tokens for each sequence. Every stream gets a token; forced tokens and
+drafts that pay come next; prompts fill the time that is left. Only LoRA adapters split it, into a pass each.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from evenstream_backend.engine.costs import CostModel, Load
+from evenstream_backend.engine.planner import (
+    GAP_TO_FILL,
+    GAPS_WITH_NO_DECODE,
+    LEAST_PROMPT_SHARE,
+    MAX_LOGITS,
+    Batch,
+    Decode,
+    Prefill,
+    StepPlanner,
+    in_turn,
+)
+
+_DRAFT_MARGIN = 1.03
+_LEAST_CHUNK = 4
+
+
+class _Step:
+    """A plan as it grows."""
+
+    def __init__(self, costs: CostModel) -> None:
+        self._costs = costs
+        self._loads: dict[str, Load] = {}
+        self._widths: dict[str, dict[int, int]] = {}
+        self.num_tokens = self.num_logits = 0
+        self.drafting_s = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.drafting_s + sum(map(self._costs.seconds, self._loads.values()))
+
+    @property
+    def num_sequences(self) -> int:
+        return sum(map(len, self._widths.values()))
+
+    def seconds_with(self, work: Decode | Prefill, count: int, num_logits: int) -> float:
+        loads = {**self._loads, work.adapter: self._load_with(work, count, num_logits)}
+        return self.drafting_s + sum(map(self._costs.seconds, loads.values()))
+
+    def add(self, work: Decode | Prefill, count: int, num_logits: int) -> None:
+        """A negative `count` takes tokens back."""
+        self._loads[work.adapter] = self._load_with(work, count, num_logits)
+        widths = self._widths.setdefault(work.adapter, {})
+        widths[work.slot] = widths.get(work.slot, 0) + count
+        self.num_tokens += count
+        self.num_logits += num_logits
+
+    def add_draft(self, decode: Decode, count: int) -> None:
+        self.add(decode, count, count)
+        self.drafting_s += count * decode.offer.token_s
+
+    def has_all(self, decode: Decode) -> bool:
+        return self._widths[decode.adapter][decode.slot] >= decode.num_pending
+
+    def batches(self) -> list[Batch]:
+        return [Batch(widths, self._costs.seconds(self._loads[adapter])) for adapter, widths in self._widths.items()]
+
+    def _load_with(self, work: Decode | Prefill, count: int, num_logits: int) -> Load:
+        width = self._widths.get(work.adapter, {}).get(work.slot, 0)
+        return self._loads.get(work.adapter, Load()).plus(work.depth, count, num_logits, width)
+
+
+class PoolPlanner(StepPlanner):
+    def plain_s(self, writers: Sequence[Decode]) -> float:
+        depths = sum(decode.depth for decode in writers)
+        return self.costs.seconds(Load(len(writers), len(writers), depths, depths, len(writers)))
+
+    def chunk_s(self, depth: int, width: int) -> float:
+        return self.costs.seconds(Load().plus(depth, width, 0))
+
+    def batches(
+        self,
+        decodes: Sequence[Decode],
+        prefills: Sequence[Prefill],
+        now: float,
+        spent_s: float = 0.0,
+        num_spare_cells: float = math.inf,
+    ) -> list[Batch]:
+        gap_s = self.gap_s(decodes, prefills) * GAP_TO_FILL
+        step = _Step(self.costs)
+        for decode in decodes:
+            step.add(decode, 1, 1)
+        share = 0.5 if prefills else 1
+        self._add_forced(step, decodes, share * gap_s, int(share * self.max_batch))
+        self._add_drafts(step, decodes, share * gap_s, min(share * self.max_batch - step.num_tokens, num_spare_cells))
+        if prefills:
+            within_gap_s = max(gap_s - spent_s, (1 + LEAST_PROMPT_SHARE) * step.seconds)
+            budget_s = within_gap_s if decodes else GAPS_WITH_NO_DECODE * gap_s
+            self._add_prefills(step, in_turn(prefills, now, gap_s), budget_s, within_gap_s)
+        return step.batches()
+
+    def _add_forced(self, step: _Step, decodes: Sequence[Decode], budget_s: float, max_tokens: int) -> None:
+        for decode in decodes:
+            if (most := min(decode.num_pending - 1, decode.max_width - 1, max_tokens - step.num_tokens)) > 0:
+                step.add(decode, _most_that_fit(step, decode, most, budget_s), 0)
+
+    def _add_drafts(self, step: _Step, decodes: Sequence[Decode], budget_s: float, max_tokens: float) -> None:
+        """The likeliest tokens first, as far as gives the most expected tokens a second."""
+        guesses = [(chance, decode) for decode in decodes for chance in decode.offer.chances if step.has_all(decode)]
+        if not guesses:
+            return
+        guesses.sort(key=lambda guess: -guess[0])
+        del guesses[max(int(min(max_tokens, MAX_LOGITS - step.num_logits)), 0) :]
+        num_expected, num_added = float(step.num_tokens), 0
+        best_rate, best_count = _DRAFT_MARGIN * num_expected / step.seconds, 0
+        for chance, decode in guesses:
+            step.add_draft(decode, 1)
+            num_added += 1
+            num_expected += chance
+            if (seconds := step.seconds) > budget_s:
+                break
+            if num_expected / seconds > best_rate:
+                best_rate, best_count = num_expected / seconds, num_added
+        for _, decode in guesses[best_count:num_added]:
+            step.add_draft(decode, -1)
+
+    def _add_prefills(self, step: _Step, prefills: Sequence[Prefill], budget_s: float, within_gap_s: float) -> None:
+        for rank, prefill in enumerate(prefills):
+            # There are rows of logits for at least every slot, so only drafts and scoring can use them up.
+            num_rows_left = max(MAX_LOGITS, len(prefills) + step.num_sequences - rank) - step.num_logits
+            most = min(prefill.num_pending, self.max_batch - step.num_tokens)
+            most = min(most, num_rows_left) if prefill.is_scored or num_rows_left <= 0 else most
+            width = _most_that_fit(step, prefill, most, budget_s)
+            if not rank:
+                width = max(width, min(most, _LEAST_CHUNK))
+            elif width < prefill.num_pending:  # Those before it are about to answer, and wait for this chunk.
+                width = _most_that_fit(step, prefill, most, within_gap_s)
+            if width > 0:
+                step.add(prefill, width, prefill.num_logits(width))
+            if width < prefill.num_pending:
+                return
+
+
+def _most_that_fit(step: _Step, work: Decode | Prefill, most: int, budget_s: float) -> int:
+    def seconds(count: int) -> float:
+        return step.seconds_with(work, count, work.num_logits(count) if isinstance(work, Prefill) else 0)
+
+    return bisect_right(range(1, most + 1), budget_s, key=seconds)
