@@ -143,16 +143,15 @@ template <class Block> class PackedMatmul : public Matmul {
         }
     }
 
-    static void multiply(const Block* panel, int blocks, const Input* inputs, int count, Floats* __restrict sums) {
-        if (count == 1) { // With the count known, the sums stay in registers.
-            Floats sum{};
-            for (int block = 0; block < blocks; block++) panel[block].multiply(inputs + block, 1, &sum);
-            *sums = sum;
-            return;
+    template <int COUNT = MAX_TOKENS>
+    static void multiply(const Block* panel, int blocks, const Input* inputs, int count, Floats* out) {
+        if constexpr (COUNT > 1) {
+            if (count < COUNT) return multiply<COUNT - 1>(panel, blocks, inputs, count, out);
         }
-        if (count < 2 || count > MAX_TOKENS) __builtin_unreachable();
-        for (int t = 0; t < count; t++) sums[t] = Floats{};
-        for (int block = 0; block < blocks; block++) panel[block].multiply(inputs + block * count, count, sums);
+        Floats sums[COUNT] = {};
+        for (int block = 0; block < blocks; block++)
+            panel[block].template multiply<COUNT>(inputs + block * COUNT, sums);
+        UNROLL for (int t = 0; t < COUNT; t++) out[t] = sums[t];
     }
 
     static void write(const Floats* sums, const Routing::Token* tokens, int count, int row, int num_rows) {

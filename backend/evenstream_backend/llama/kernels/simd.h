@@ -7,7 +7,8 @@
 #include <cstring>
 #include <initializer_list>
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace evenstream {
@@ -66,19 +67,13 @@ INLINE Ints dot_pairs(Ints total, Ints a, Ints b) {
     return (Ints)_mm512_dpwssd_epi32((__m512i)total, (__m512i)a, (__m512i)b);
 }
 
-INLINE Ints to_scales(Ints values) { return values; }
+INLINE Ints to_scales(Ints pairs, int which) { return (which ? pairs : (Ints)((Words)pairs << 16)) >> 16; }
 
-template <int COUNT, int LARGEST> INLINE Ints dot_bytes(Ints total, const Words* weights, const int8_t* inputs) {
-    UNROLL for (int i = 0; i < COUNT; i++) {
-        total = (Ints)_mm512_dpbusd_epi32((__m512i)total, (__m512i)weights[i], (__m512i)broadcast(inputs + 4 * i));
-    }
-    return total;
+constexpr int run_length(int) { return 8; }
+INLINE Ints dot_bytes(Ints run, Words weights, Ints inputs) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)run, (__m512i)weights, (__m512i)inputs);
 }
-
-template <int COUNT, int LARGEST>
-INLINE Ints dot_bytes(Ints total, const Words* weights, const int8_t* inputs, Ints scales) {
-    return total + scales * dot_bytes<COUNT, LARGEST>(Ints{}, weights, inputs);
-}
+INLINE Ints add_run(Ints total, Ints run, Ints scales) { return total + run * scales; }
 
 #else
 
@@ -119,24 +114,21 @@ INLINE Ints dot_pairs(Ints total, Ints a, Ints b) {
     return total;
 }
 
-// Small numbers, in the form in which `dot_bytes` takes them.
-INLINE Ints to_scales(Ints values) { return (Ints)((Words)values << 16 | ((Words)values & 0xFFFF)); }
-
-// Adds to each lane its scale times the dot product of its 4 * COUNT weights, from 0 to LARGEST, with `inputs`.
-template <int COUNT, int LARGEST>
-INLINE Ints dot_bytes(Ints total, const Words* weights, const int8_t* inputs, Ints scales = to_scales(Ints{} + 1)) {
-    constexpr int RUN = LARGEST < 16 ? 8 : LARGEST < 32 ? 4 : 2; // So many steps fit in a 16-bit sum.
-    static_assert(RUN * 2 * LARGEST * 127 <= INT16_MAX && COUNT % RUN == 0);
-    UNROLL for (int start = 0; start < COUNT; start += RUN) {
-        __m256i sum{};
-        UNROLL for (int i = start; i < start + RUN; i++) {
-            sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)weights[i], (__m256i)broadcast(inputs + 4 * i)));
-            keep_in_register(sum);
-        }
-        total = dot_pairs(total, (Ints)sum, scales);
-    }
-    return total;
+// One of each lane's pair, in the form in which `add_run` takes it.
+INLINE Ints to_scales(Ints pairs, int which) {
+    Ints order = Ints{0, 1, 2, 3, 0, 1, 2, 3} * 0x04040404 + (which ? 0x03020302 : 0x01000100);
+    return (Ints)_mm256_shuffle_epi8((__m256i)pairs, (__m256i)order);
 }
+
+// `dot_bytes` adds to each lane the dot product of four unsigned weights and four signed inputs. It sums in 16 bits,
+// so after a run whose length depends on the largest weight, `add_run` must scale the run and add it to a total.
+constexpr int run_length(int largest) { return largest < 16 ? 8 : largest < 32 ? 4 : 2; }
+INLINE Ints dot_bytes(Ints run, Words weights, Ints inputs) {
+    run = (Ints)_mm256_add_epi16((__m256i)run, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
+    keep_in_register(run);
+    return run;
+}
+INLINE Ints add_run(Ints total, Ints run, Ints scales) { return dot_pairs(total, run, scales); }
 
 #endif
 
