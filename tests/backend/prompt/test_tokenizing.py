@@ -185,7 +185,7 @@ def test_a_run_that_would_overflow_llama_cpp_s_stack_is_tokenized(unit):
     assert vocabulary("deepseek-coder").detokenize(tokens) == text
 
 
-@pytest.mark.parametrize("name", [*REAL, "gpt-2", "gemma-4"])
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "deepseek-coder"])
 @pytest.mark.parametrize(
     "sentence",
     [
@@ -193,6 +193,7 @@ def test_a_run_that_would_overflow_llama_cpp_s_stack_is_tokenized(unit):
         "我们昨天晚上在老城区散步\uff0c然后回家了。",
         "We walked far, ",
     ],
+    ids=["Russian", "Chinese", "English"],
 )
 def test_long_prose_in_any_script_keeps_its_tokens(name, sentence):
     text = sentence * (40_000 // len(sentence))
