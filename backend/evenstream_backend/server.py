@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import os
 import signal
 import sys
@@ -106,6 +107,8 @@ async def _serve(
     await usage.close()
     workers.close()
     service.loop.stop(_STOP_GRACE_S)
+    if service.loop.fault(math.inf):  # Its thread has ended, so no pass can be using the model.
+        model.close()
 
 
 def _grpc_server(servicer: Servicer) -> grpc.aio.Server:

@@ -1,6 +1,6 @@
 import pytest
 
-from evenstream.errors import DRAINING, BadRequest, Internal, Overloaded, Unavailable
+from evenstream.errors import DRAINING, QUARANTINED, BadRequest, Internal, Overloaded, Unavailable
 from evenstream.resume import Resumption
 from evenstream.v1 import inference_pb2 as pb
 from tests.support.fake_engine import FakeClock
@@ -63,3 +63,22 @@ def test_waiting_for_a_backend_is_bounded_from_the_loss():
 def test_the_backends_own_answer_is_final(error):
     with pytest.raises(type(error)):
         Resumption(pb.GenerateRequest(), wait_s=10).interrupted(error, reached_backend=True)
+
+
+def test_a_resume_carries_the_time_that_the_template_was_told():
+    resumption = Resumption(pb.GenerateRequest(), wait_s=10)
+    resumption.record(pb.GenerateResponse(accepted={"prompt_time": "2026-01-01T23:59:59+01:00"}))
+    assert resumption.next_request().resume.prompt_time == "2026-01-01T23:59:59+01:00"
+
+
+def test_the_second_loss_makes_a_suspect_whose_wait_for_its_turn_is_no_loss_and_no_outage():
+    clock, suspects = FakeClock(), []
+    resumption = started(clock)
+    for token in range(2):
+        resumption.record(delta(0, token))
+        resumption.interrupted(LOST, reached_backend=True)
+        suspects.append(resumption.next_request().suspect)
+    for error in [Unavailable("wait", code=QUARANTINED), LOST] * 10:
+        clock.now += 9
+        resumption.interrupted(error, reached_backend=False)
+    assert suspects == [False, True]

@@ -138,3 +138,36 @@ def test_a_frozen_backend_is_replaced_and_its_stream_goes_on(start_server):
         check_story(reply.result(), NUM_TOKENS)
     assert is_gone(frozen)
     assert "stopped answering health checks" in server.log
+
+
+POISON = """
+import asyncio, os
+from evenstream_backend.rpc.generation import Generation
+generate = Generation.generate
+
+async def poisoned(self, message, *arguments):
+    await asyncio.sleep(0.3)
+    if message.prompt == "poison":
+        os._exit(1)
+    await asyncio.sleep(0.4)  # Nobody gains a token while the poison is in the backend.
+    await generate(self, message, *arguments)
+
+Generation.generate = poisoned
+"""
+
+
+def test_a_request_that_kills_the_backend_each_time_fails_alone(start_server, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(POISON)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    model = write_tiny_model(tmp_path / "tiny.gguf", "attention")
+    server = start_server("--model", model, "--parallel", 8, "--backend-wait-s", 120, env={"PYTHONPATH": path})
+
+    def complete(prompt):
+        body = {"prompt": prompt, "max_tokens": 50, "ignore_eos": True, "stream": True}
+        reply = server.http.post("/v1/completions", json=body | {"stream_options": {"include_usage": True}})
+        last = json.loads([line for line in reply.text.splitlines() if "{" in line][-1].removeprefix("data: "))
+        return last["error"]["code"] if "error" in last else last["usage"]["completion_tokens"]
+
+    with ThreadPoolExecutor(8) as pool:
+        outcomes = list(pool.map(complete, ["poison", *"abcdefg"]))
+    assert outcomes == ["resume_failed", *[50] * 7]

@@ -1,12 +1,19 @@
 """Choosing a backend, waiting for one, and resuming on another."""
 
+import asyncio
 import time
+from unittest.mock import AsyncMock
 
 import pytest
 
+from evenstream._shared.access import ApiKeys
 from evenstream.errors import DRAINING, Unavailable
+from evenstream.v1 import inference_pb2 as pb
+from evenstream_gateway.backends.pool import Backends
+from evenstream_gateway.settings import GatewaySettings
 from tests.gateway.rig import ANSWER, CHAT, HELLO, events_of, eventually, read_until, request_bytes, text_of
-from tests.support.fake_backend import HOLD, SEED, WORDS, accepted, delta
+from tests.support.fake_backend import HOLD, SEED, WORDS, FakeBackend, accepted, delta, finished
+from tests.support.watched_backend import WatchedBackend
 
 FIRST_WORD = [accepted(), delta(WORDS[0], token_ids=[0])]
 
@@ -116,3 +123,79 @@ def test_a_request_that_keeps_losing_its_backend_ends_with_an_error_event(rig, l
 def test_a_unary_call_gets_a_second_try(rig):
     rig.start().backend.scripts = [[Unavailable("Crashed.")]]
     assert rig.post("/tokenize", {"prompt": "a"}).json()["tokens"] == [97]
+
+
+def test_a_request_that_killed_its_backends_is_a_suspect_when_it_is_sent_again(rig):
+    rig.start().backend.scripts = [[accepted(), Unavailable("Crashed.")]] * 3
+    assert [rig.chat().status_code, rig.chat(seed=1).status_code, rig.chat().status_code] == [503, 200, 200]
+    assert [call.request.suspect for call in rig.backend.calls] == [False, False, True, False, True]
+
+
+def test_a_backend_that_stays_away_is_forgotten_until_it_returns(rig):
+    small, big = rig.add_backend(name="small"), rig.add_backend(name="big")
+    rig.start(small, big, backend_wait_s=0.1)
+
+    def state():
+        return rig.health(), [model["id"] for model in rig.http.get("/v1/models").json()["data"]]
+
+    eventually(lambda: state() == (200, ["small", "big"]))
+    rig.do(big.stop)
+    eventually(lambda: state() == (200, ["small"]))
+    rig.do(big.start)
+    eventually(lambda: state() == (200, ["small", "big"]))
+
+
+def test_a_request_is_cancelled_by_its_id_while_its_backend_is_down(rig):
+    rig.start().backend.scripts = [[*FIRST_WORD, HOLD]]
+    with rig.http.stream("POST", CHAT, json=HELLO | {"stream": True}, headers={"x-request-id": "mine"}) as response:
+        rig.held_call()
+        rig.do(rig.backend.stop)
+        eventually(lambda: rig.health() == 503)
+        assert rig.post("/cancel", {"request_id": "another"}).status_code == 404
+        assert rig.post("/cancel", {"request_id": "mine"}).json()["num_cancelled"] == 1
+        assert events_of(response.read().decode())[-1]["error"]["code"] == "cancelled"
+
+
+def test_status_and_cancel_reach_every_replica_behind_a_balancer(rig):
+    replicas = [rig.add_backend(WatchedBackend, waiting=[request_id]) for request_id in ("first", "second")]
+    rig.start(replicas[0], backend_replicas=[f"localhost:{replica.port}" for replica in replicas])
+
+    def waiting():
+        backends = rig.http.get("/status").json()["backends"]
+        return sorted(name for one in backends if one["ready"] for name in one["status"]["waiting_request_ids"])
+
+    eventually(lambda: waiting() == ["first", "second"])
+    assert rig.post("/cancel", {"request_id": "second"}).json()["num_cancelled"] == 1
+    assert waiting() == ["first"]
+
+
+@pytest.fixture
+async def backend():
+    started = FakeBackend()
+    await started.start()
+    yield started
+    await started.stop()
+
+
+async def test_a_unary_call_waits_just_once_for_a_backend_that_is_down(backend, monkeypatch):
+    async with Backends(GatewaySettings(backend=[backend.address]), ApiKeys([]), {}) as backends:
+        wait = AsyncMock(side_effect=Unavailable("None was ready."))
+        monkeypatch.setattr(backends, "_wait_for", wait)
+        with pytest.raises(Unavailable):
+            await backends.call(backend.name, AsyncMock())
+        assert wait.await_count == 1
+
+
+async def test_a_retired_backend_gets_no_new_request_and_finishes_those_that_it_has(backend):
+    backend.scripts = [[accepted(), HOLD, finished()]]
+    async with Backends(GatewaySettings(backend=[backend.address]), ApiKeys([]), {}) as backends:
+        events = backends.generate(await backends.resolve(None), pb.GenerateRequest(), (("x-request-id", "a"),))
+        await anext(events)
+        retiring = asyncio.create_task(backends.retire(backend.address))
+        await asyncio.wait([retiring], timeout=0.3)
+        assert (retiring.done(), backends.models) == (False, {})
+
+        await backend.release()
+        assert [event.WhichOneof("event") async for event in events] == ["finished"]
+        await retiring
+        assert (backends.replicas, len(backend.calls)) == ([], 1)

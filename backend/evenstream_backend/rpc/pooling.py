@@ -11,14 +11,13 @@ import numpy as np
 from evenstream import limits
 from evenstream.errors import BadRequest
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_backend.cancellation import check_cancelled
 from evenstream_backend.engine.loop import EngineLoop
 from evenstream_backend.engine.sequence import Caller
 from evenstream_backend.loading.pooler import Pooler
 from evenstream_backend.pooling.batcher import PoolingJob, Vectors
 from evenstream_backend.request import Priority
 from evenstream_backend.rpc.admission import Admission
-from evenstream_backend.rpc.requests import check_count, read_priority, read_token_ids
+from evenstream_backend.rpc.requests import check_count, read_priority, read_token_ids, read_token_limit
 from evenstream_backend.rpc.servicer import Service
 from evenstream_backend.rpc.status import describe_batcher
 from evenstream_backend.rpc.tracker import Call
@@ -88,7 +87,7 @@ class Pooling(Service):
                 inputs = read(message)
             else:
                 inputs = await self._workers.run(message, read, message, tenant=call.tenant)
-            job = PoolingJob(call.request_id, inputs, caller, Future())
+            job = PoolingJob(call.request_id, inputs, caller, Future(), is_idle=priority is Priority.IDLE)
             self.loop.submit(job)
             try:
                 vectors = await asyncio.wrap_future(job.result)
@@ -101,21 +100,21 @@ class Pooling(Service):
 
     def _texts(self, message: pb.EmbedRequest) -> list[list[int]]:
         _check_batch("inputs", len(message.inputs))
-        inputs = []
+        inputs, most = [], read_token_limit(message, "max_input_tokens")
         for index, given in enumerate(message.inputs):
-            check_cancelled()
             field = f"inputs[{index}]"
             if bool(given.text) == bool(given.token_ids):
                 raise BadRequest(f"{field} must hold text or token ids: it has both or is empty.", field=field)
             content = given.text or read_token_ids(field, given.token_ids, self.info.vocabulary_size)
-            inputs.append(self._model.inputs.single(content, field, truncate=message.truncate))
+            inputs.append(self._model.inputs.single(content, field, truncate=message.truncate, max_tokens=most))
         return inputs
 
     def _pairs(self, message: pb.RerankRequest) -> list[list[int]]:
         _check_batch("documents", len(message.documents))
         if not message.query:
             raise BadRequest("query is empty. Send the text to rank the documents against.", field="query")
-        return self._model.inputs.pairs(message.query, message.documents, truncate=message.truncate)
+        most = read_token_limit(message, "max_document_tokens")
+        return self._model.inputs.pairs(message.query, message.documents, truncate=message.truncate, max_tokens=most)
 
 
 def _check_batch(field: str, count: int) -> None:

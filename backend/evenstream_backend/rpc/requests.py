@@ -78,6 +78,10 @@ def read_priority(message: pb.GenerateRequest | pb.EmbedRequest) -> Priority:
     return _one_of("priority", message.priority, _PRIORITIES)
 
 
+def read_token_limit(message: pb.EmbedRequest | pb.RerankRequest, field: str) -> int | None:
+    return _optional(message, field, None, 1)
+
+
 def read_chat(message: pb.GenerateRequest) -> Chat:
     check_count("messages", message.messages, limits.MAX_MESSAGES)
     num_parts = sum(len(turn.parts) + len(turn.tool_calls) for turn in message.messages)
@@ -255,7 +259,7 @@ def _read_value(value: Value) -> Any:
     return None
 
 
-def _optional(message: pb.GenerateRequest, field: Any, default: T, least: float, most: float = math.inf) -> T:
+def _optional(message: Any, field: Any, default: T, least: float, most: float = math.inf) -> T:
     if not message.HasField(field):
         return default
     _check_range(field, getattr(message, field), least, most)

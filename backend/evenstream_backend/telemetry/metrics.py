@@ -1,6 +1,6 @@
 """The backend's Prometheus metrics. Where vLLM measures the same thing, the name after the prefix is vLLM's.
 
-No label holds a caller's text: every value is one of a few that the server itself chooses.
+No label holds a caller's text: every value is one of a few that the server or its operator chooses.
 """
 
 import time
@@ -9,7 +9,7 @@ from itertools import product
 
 import psutil
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
 from prometheus_client.registry import Collector
 
 from evenstream._shared.telemetry import WAIT_BUCKETS_S
@@ -37,6 +37,8 @@ class StateCollector(Collector):
         for family, rows in kinds:
             for name, (value, text) in rows.items():
                 yield family(f"evenstream:{name}", text, value)
+        about = {"kernels": status.model.kernels, "quantization": status.model.quantization}
+        yield InfoMetricFamily("evenstream:model", "How the model is run.", about)
 
     def _process(self) -> Rows:
         return {
@@ -48,12 +50,17 @@ class StateCollector(Collector):
 def _gauges(status: pb.GetStatusResponse) -> Rows:
     limits = status.limits
     busy = [slot for slot in status.slots if slot.phase != pb.Slot.PHASE_IDLE]
-    usage = sum(slot.held_tokens for slot in busy) / max(limits.parallel * limits.max_context, 1)
+    capacity = limits.kv_pool_tokens or limits.parallel * limits.max_context
+    num_used = limits.kv_pool_used_tokens if limits.kv_pool_tokens else sum(slot.held_tokens for slot in busy)
     return {
         "num_requests_running": (len(busy), "Choices that hold a slot."),
         "num_requests_waiting": (status.num_waiting, "Choices that wait for a slot."),
         "num_slots": (limits.parallel, "Choices that can run at once."),
-        "kv_cache_usage_perc": (usage, "The share of the KV cache that running choices hold. 1 means all."),
+        "kv_cache_usage_perc": (
+            num_used / max(capacity, 1),
+            "The share of the KV cache that running choices hold. 1 means all.",
+        ),
+        "kv_cache_tokens": (capacity, "Tokens that the KV cache holds, in one pool or in all slots together."),
         "max_gap_seconds": (limits.max_gap_ms / 1000, "The longest wait that a prompt may cause a running stream."),
         "num_threads": (limits.threads, "Compute threads in use."),
         "draining": (status.draining, "1 once the backend takes no new work."),
@@ -70,14 +77,23 @@ def _counters(totals: pb.Totals) -> Rows:
         "num_preemptions": (totals.parks, "Times that a running choice gave up its slot, to continue later."),
         "engine_steps": (totals.steps, "Steps that did work."),
         "engine_busy_seconds": (totals.step_seconds, "Time spent in those steps."),
+        "image_tiles_encoded": (totals.encoded_tiles, "Tiles of images that were encoded."),
+        "image_tiles_cached": (totals.cached_tiles, "Tiles of images that were found in the cache."),
+        "image_encode_seconds": (totals.encode_seconds, "Time spent encoding them."),
     }
 
 
 class Metrics(Observer, Collector):
-    def __init__(self, status: Callable[[], pb.GetStatusResponse], labels: Mapping[str, str]) -> None:
-        """`labels` go on every series, so that it is known for the same one wherever it is scraped."""
+    def __init__(
+        self, status: Callable[[], pb.GetStatusResponse], labels: Mapping[str, str], *, by_key: bool = False
+    ) -> None:
+        """`labels` go on every series, so that it is known for the same one wherever it is scraped.
+
+        `by_key` is for a backend that checks keys. On any other, a caller could make up any number of them.
+        """
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._labels = labels
+        self._by_key = by_key
         self._registry = CollectorRegistry()
         self._registry.register(StateCollector(status))
         self._add_counters(_METHODS.get(status().model.task, "Generate"))
@@ -116,6 +132,8 @@ class Metrics(Observer, Collector):
     def call_ended(self, call: Call) -> None:
         usage = call.usage
         self._calls.labels(call.method, call.outcome).inc()
+        if self._by_key:
+            self._key_calls.labels(call.key.name, call.outcome).inc()
         if call.outcome == "ok" and call.ended_at is not None:
             self._latency.observe(call.ended_at - call.started_at)
             self._prompt_tokens.observe(usage.prompt_tokens)
@@ -129,6 +147,7 @@ class Metrics(Observer, Collector):
         add = self._counter
         outcomes = ("ok", "cancelled", "queue_full", "queue_timeout")
         self._calls = add("calls", "Calls that have ended.", method=[method], outcome=outcomes)
+        self._key_calls = add("key_calls", "The same, by the name of their API key.", key=(), outcome=())
         self._finishes = add("request_success", "Choices that ran to an end.", finished_reason=FINISH_REASONS.values())
         self._cancels = add("cancels", "Choices that were cancelled.", phase=[_PREPARING, *PHASE_LABELS.values()])
         self._guard_stops = add("guard_stops", "Choices that a guard cut short.", guard=GUARDS.values())

@@ -53,6 +53,7 @@ class Spans(Observer):
             "gen_ai.request.model": self._model_name,
             "gen_ai.response.model": self._model_name,
             "evenstream.request_id": call.request_id,
+            "evenstream.key": call.key.name,
             "evenstream.resumed": call.is_resume,
         }
         if call.request is not None:

@@ -15,7 +15,7 @@ from evenstream_backend.telemetry.metrics import Metrics
 async def observing(servicer: Servicer, settings: BackendSettings) -> AsyncIterator[None]:
     model_name = servicer.service.info.name
     labels = {"model_name": model_name, "backend": f"{socket.gethostname()}:{settings.grpc_port}"}
-    metrics = Metrics(servicer.status, labels)
+    metrics = Metrics(servicer.status, labels, by_key=servicer.keys.required)
     servicer.tracker.observers.append(metrics)
     servicer.metrics_text = metrics.render
     with contextlib.ExitStack() as stack:

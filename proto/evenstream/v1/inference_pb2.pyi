@@ -1917,6 +1917,9 @@ class Totals(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     DECODE_SECONDS_FIELD_NUMBER: _builtins.int
+    ENCODED_TILES_FIELD_NUMBER: _builtins.int
+    CACHED_TILES_FIELD_NUMBER: _builtins.int
+    ENCODE_SECONDS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Prompt tokens computed."""
     cached_tokens: _builtins.int
@@ -1934,6 +1937,10 @@ class Totals(_message.Message):
     step_seconds: _builtins.float
     decode_seconds: _builtins.float
     """The part of `step_seconds` spent inside llama_decode."""
+    encoded_tiles: _builtins.int
+    """Image tiles that were encoded, those that were found in the cache, and the time spent encoding."""
+    cached_tiles: _builtins.int
+    encode_seconds: _builtins.float
     def __init__(
         self,
         *,
@@ -1948,10 +1955,13 @@ class Totals(_message.Message):
         steps: _builtins.int = ...,
         step_seconds: _builtins.float = ...,
         decode_seconds: _builtins.float = ...,
+        encoded_tiles: _builtins.int = ...,
+        cached_tiles: _builtins.int = ...,
+        encode_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "cached_tokens", b"cached_tokens", "cancels", b"cancels", "completion_tokens", b"completion_tokens", "decode_seconds", b"decode_seconds", "drafted_tokens", b"drafted_tokens", "forced_tokens", b"forced_tokens", "parks", b"parks", "prompt_tokens", b"prompt_tokens", "step_seconds", b"step_seconds", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "cached_tiles", b"cached_tiles", "cached_tokens", b"cached_tokens", "cancels", b"cancels", "completion_tokens", b"completion_tokens", "decode_seconds", b"decode_seconds", "drafted_tokens", b"drafted_tokens", "encode_seconds", b"encode_seconds", "encoded_tiles", b"encoded_tiles", "forced_tokens", b"forced_tokens", "parks", b"parks", "prompt_tokens", b"prompt_tokens", "step_seconds", b"step_seconds", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,6 +1,6 @@
 """Admission, and the way from the engine thread to a handler."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from unittest.mock import Mock
 
@@ -8,6 +8,7 @@ import pytest
 
 from evenstream.errors import BadRequest, Internal, Overloaded
 from evenstream_backend.engine.sequence import Caller, FinishReason
+from evenstream_backend.request import Priority
 from evenstream_backend.rpc.admission import Admission
 from evenstream_backend.rpc.outputs import MAX_UNSENT_TOKENS, ChoiceListener, OutputCollector, OutputDispatcher, Route
 from tests.support.fake_engine import FakeClock
@@ -28,6 +29,32 @@ def test_a_full_queue_refuses_its_filler_but_keeps_a_place_for_a_newcomer_and_a_
         held.enter_context(admission.place(FLOOD, 1, is_resume=True))
     assert refusal.value.retry_after_s == 7
     assert admission.num_held == 0
+
+
+def num_admitted(held, admission, callers, **options):
+    before = admission.num_held
+    for caller in callers:
+        with suppress(Overloaded):
+            held.enter_context(admission.place(caller, 1, **options))
+    return admission.num_held - before
+
+
+@pytest.mark.parametrize("is_resume", [False, True], ids=["new users", "made-up resumes"])
+def test_no_flood_from_one_key_takes_the_places_of_other_keys(is_resume):
+    admission = Admission(num_slots=8, max_queue=64)
+    with ExitStack() as held:
+        flood = num_admitted(held, admission, (Caller("flood", str(user)) for user in range(500)), is_resume=is_resume)
+        assert flood == (144 if is_resume else 80)
+        assert num_admitted(held, admission, [Caller("ann")] * 10) == 4
+        assert num_admitted(held, admission, [Caller("bob")]) == 1
+    assert admission.num_held == 0
+
+
+def test_idle_work_takes_no_place_from_other_work():
+    admission = Admission(num_slots=2, max_queue=2)
+    with ExitStack() as held:
+        assert num_admitted(held, admission.for_priority(Priority.IDLE), [FLOOD] * 9) == 4
+        assert num_admitted(held, admission.for_priority(Priority.LOW), [FLOOD] * 9) == 4
 
 
 def test_more_choices_than_could_ever_fit_is_the_requests_fault():
