@@ -23,6 +23,7 @@ from evenstream_gateway.http.middleware import Entrance, Guard, Paths
 from evenstream_gateway.http.openapi import DocumentedApp
 from evenstream_gateway.pipeline import notices
 from evenstream_gateway.translate import errors as openai_errors
+from evenstream_gateway.translate import unsupported
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ _ROUTE_MODULES = (
     "dialects.openai.routes",
     "dialects.responses.routes",
     "dialects.anthropic.routes",
+    "dialects.ollama.routes",
     "dialects.vectors.routes",
     "dialects.tokenize",
     "batches.routes",
@@ -109,6 +111,5 @@ async def _answer_no_route(request: Request, failure: HTTPException) -> Response
         response = ErrorResponse(exchange, error)
         response.headers["allow"] = allowed
         return response
-    return ErrorResponse(
-        exchange, NotFound(f"There is no route {path!r}. {_DOCS_PATH} lists them.", code="unknown_url")
-    )
+    way_out = unsupported.ROUTES.get(path, f"{_DOCS_PATH} lists them.")
+    return ErrorResponse(exchange, NotFound(f"There is no route {path!r}. {way_out}", code="unknown_url"))

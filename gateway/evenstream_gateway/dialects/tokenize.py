@@ -1,9 +1,11 @@
 """Text to token ids and back. The routes take both llama-server's and vLLM's field names."""
 
+import asyncio
+from itertools import starmap
 from typing import Any
 
 from fastapi import APIRouter, Request
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, ConfigDict, Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
@@ -15,10 +17,11 @@ from evenstream_gateway.http.openapi import takes
 from evenstream_gateway.http.relay import Relay
 from evenstream_gateway.http.validation import Int32, Items, Shape, to_struct
 from evenstream_gateway.pipeline.fields import FieldNames
-from evenstream_gateway.pipeline.unary import call_unary
+from evenstream_gateway.pipeline.unary import call_unary, loaded_once
 from evenstream_gateway.translate.errors import ERROR_RESPONSES
-from evenstream_gateway.translate.messages import MESSAGE_RENAMES, Messages, to_messages
-from evenstream_gateway.translate.tools import TOOL_RENAMES, Tools, to_tools
+from evenstream_gateway.translate.messages import MESSAGE_RENAMES, Messages, to_conversation
+from evenstream_gateway.translate.tools import TOOL_RENAMES, Tools, to_toolbox
+from evenstream_gateway.translate.unsupported import ignored_keys
 
 router = APIRouter(tags=["Tokens"], responses=ERROR_RESPONSES)
 
@@ -27,6 +30,8 @@ _FIELD_NAMES = FieldNames({**MESSAGE_RENAMES, **TOOL_RENAMES, "text": "prompt", 
 
 class TokenizeRequest(Shape):
     """Give `prompt` or `messages`."""
+
+    model_config = ConfigDict(extra="allow")
 
     model: str | None = None
     prompt: str | None = Field(
@@ -41,10 +46,20 @@ class TokenizeRequest(Shape):
     messages: Messages = Field([], description="Gives the very tokens that a chat completion would read.")
     tools: Tools = Field([])
     chat_template_kwargs: dict[str, Any] = Field({})
+    add_generation_prompt: bool = Field(True, description="End `messages` with the opening of an assistant's turn.")
+    continue_final_message: bool = False
+    with_pieces: bool = Field(False, description="Give each token as its id and its piece.")
+
+
+class Piece(TypedDict):
+    """`piece` is a list of bytes where they form no whole characters."""
+
+    id: int
+    piece: str | list[int]
 
 
 class Tokens(TypedDict):
-    tokens: list[int]
+    tokens: list[int] | list[Piece]
     count: int
 
 
@@ -60,14 +75,22 @@ class Text(TypedDict):
     prompt: str
 
 
+class TokenizerInfo(TypedDict):
+    bos_token: str | None
+    eos_token: str | None
+    model_max_length: int | None
+
+
 @router.post("/tokenize", response_model=Tokens, openapi_extra=takes(TokenizeRequest))
 async def tokenize(request: Request) -> Relay:
     """Turns text, or a conversation under the chat template, into token ids."""
     exchange = Exchange.of(request.scope)
-    model, call = await read_json(request, _translate_tokenize)
+    model, call, names, ignored = await read_json(request, _translate_tokenize)
 
     async def work(relay: Relay) -> bytes:
-        reply: pb.TokenizeResponse = await call_unary(exchange, model, "Tokenize", call, _FIELD_NAMES, relay)
+        reply: pb.TokenizeResponse = await call_unary(exchange, model, "Tokenize", call, names, relay, ignored)
+        if call.with_pieces:
+            return await asyncio.to_thread(_write_pieces, reply)
         return to_json(Tokens(tokens=list(reply.token_ids), count=len(reply.token_ids)))
 
     return Relay(work)
@@ -87,16 +110,45 @@ async def detokenize(request: Request) -> Relay:
     return Relay(work)
 
 
-def _translate_tokenize(value: dict[str, Any]) -> tuple[str | None, pb.TokenizeRequest]:
+@router.get("/tokenizer_info")
+async def tokenizer_info(request: Request, model: str | None = None) -> TokenizerInfo:
+    """The tokens that begin and end a text, as evaluation harnesses ask for them."""
+    exchange = Exchange.of(request.scope)
+    served = await loaded_once(exchange, model)
+    info = served.info or pb.ModelInfo()
+    return TokenizerInfo(
+        bos_token=info.bos_token or None, eos_token=info.eos_token or None, model_max_length=served.max_context
+    )
+
+
+def _translate_tokenize(value: dict[str, Any]) -> tuple[str | None, pb.TokenizeRequest, FieldNames, list[str]]:
     body = TokenizeRequest.check(value)
     if (body.prompt is None) == (not body.messages):
         raise BadRequest("Give either prompt or messages.", field="prompt")
+    conversation, toolbox = to_conversation(body.messages), to_toolbox(body.tools)
     if body.prompt is not None:
-        return body.model, pb.TokenizeRequest(
-            text=body.prompt, add_special=body.add_special, parse_special=body.parse_special
+        call = pb.TokenizeRequest(text=body.prompt, add_special=body.add_special, parse_special=body.parse_special)
+    else:
+        call = pb.TokenizeRequest(
+            messages=conversation.messages,
+            tools=toolbox.tools,
+            chat_template_kwargs=to_struct(body.chat_template_kwargs, field="chat_template_kwargs"),
+            add_generation_prompt=None if body.add_generation_prompt else False,
+            continue_final_message=body.continue_final_message,
         )
-    return body.model, pb.TokenizeRequest(
-        messages=to_messages(body.messages),
-        tools=to_tools(body.tools),
-        chat_template_kwargs=to_struct(body.chat_template_kwargs, field="chat_template_kwargs"),
-    )
+    call.with_pieces = body.with_pieces
+    names = FieldNames(_FIELD_NAMES.renames, conversation.origins(call.messages) | toolbox.origins)
+    return body.model, call, names, ignored_keys(body) + toolbox.ignored
+
+
+def _write_pieces(reply: pb.TokenizeResponse) -> bytes:
+    """One at a time: a million in one call would keep the GIL."""
+    pieces = b",".join(map(to_json, starmap(_piece, zip(reply.token_ids, reply.pieces, strict=True))))
+    return b'{"tokens":[%b],"count":%d}' % (pieces, len(reply.token_ids))
+
+
+def _piece(token_id: int, data: bytes) -> Piece:
+    try:
+        return Piece(id=token_id, piece=data.decode())
+    except UnicodeDecodeError:
+        return Piece(id=token_id, piece=list(data))

@@ -7,10 +7,20 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from google.protobuf.struct_pb2 import Struct
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, InitErrorDetails
 
 from evenstream.errors import BadRequest
+from evenstream.limits import MAX_LABEL_CHARS
 
 Item = TypeVar("Item")
 
@@ -57,6 +67,19 @@ def at_most(limit: int) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def at_most_chars(limit: int) -> AfterValidator:
+    def check(text: str) -> str:
+        if len(text) > limit:
+            raise ValueError(f"has {len(text)} characters; the limit is {limit}")
+        return text
+
+    return AfterValidator(check)
+
+
+Label = Annotated[str, at_most_chars(MAX_LABEL_CHARS)]
+"""A name or an id that the gateway keeps or repeats, and the backend never sees."""
 
 
 def unchecked(documented_as: Any) -> PlainValidator:

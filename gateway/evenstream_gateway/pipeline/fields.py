@@ -2,15 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from evenstream.errors import EvenstreamError
+
+_TOOL = re.compile(r"tools\[\d+\]")
+_IMAGE = re.compile(r"(messages\[\d+\]\.parts\[\d+\]).*")
 
 
 @dataclass(frozen=True)
 class FieldNames:
     renames: Mapping[str, str]
     """From a pattern for the start of a proto path to its replacement. The first match counts."""
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """From the proto path of an image, or of a tool that changed its place, to the caller's."""
 
     def path(self, proto_path: str) -> str:
         old, new = self._rename(proto_path)
@@ -25,6 +30,14 @@ class FieldNames:
         return type(error)(message, field=self.path(error.field), code=error.code, retry_after_s=error.retry_after_s)
 
     def _rename(self, proto_path: str) -> tuple[str, str]:
+        if (image := _IMAGE.match(proto_path)) and image[1] in self.origins:
+            return proto_path, self.origins[image[1]]
+        old, new = self._rename_by_pattern(proto_path)
+        if (tool := _TOOL.match(proto_path)) and tool[0] in self.origins:
+            return old or tool[0], self.origins[tool[0]] + new.removeprefix(tool[0])
+        return old, new
+
+    def _rename_by_pattern(self, proto_path: str) -> tuple[str, str]:
         for pattern, replacement in self.renames.items():
             if match := re.match(rf"(?:{pattern})(?=$|[.\[])", proto_path):
                 return match[0], match.expand(replacement)

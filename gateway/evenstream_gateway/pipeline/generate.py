@@ -1,7 +1,7 @@
 """Runs a generation, streamed or plain: the same events either way, told to a dialect's writer."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Protocol
@@ -26,6 +26,11 @@ class Call:
     field_names: FieldNames
     ignored: Sequence[str] = ()
     """The caller's fields that have no effect."""
+
+    def ignored_by(self, model: pb.ModelInfo | None) -> Sequence[str]:
+        if model and not model.reasons and self.request.reasoning_effort not in ("", "none"):
+            return [*self.ignored, self.field_names.path("reasoning_effort")]
+        return self.ignored
 
 
 async def accepted_by(events: Events, call: Call) -> pb.Accepted:
@@ -86,6 +91,9 @@ class Generation:
     calls: Sequence[Call]
     writer: Writer
     stream: EventStream | None
+    on_progress: Callable[[pb.Progress], bytes] | None = None
+    before_end: Callable[[], Awaitable[None]] | None = None
+    """Runs once the reply is whole, and before its last bytes go out."""
 
     def response(self, exchange: Exchange) -> Relay:
         session = next(filter(None, map(exchange.headers.get, _SESSION_HEADERS)), None)
@@ -99,11 +107,10 @@ class Generation:
     async def run(self, caller: Caller, sink: Sink = NO_SINK) -> bytes:
         """Returns the last bytes: of a plain reply, all."""
         backends = caller.gateway.backends
-        model = await backends.resolve(self.model)
-        if backends.is_asleep(model):
-            sink.accept(
-                notices.notices(self.calls[0].ignored)
-            )  # A load can outlast an ingress's patience, so keep-alives start now.
+        served = await backends.select(self.model, pb.TASK_GENERATE)
+        model, ignored = served.name, self.calls[0].ignored_by(served.info)
+        if not backends.is_ready(model):
+            sink.accept(notices.notices(ignored))  # A load can outlast an ingress's patience, so keep-alives start now.
         usage = pb.Usage()
         async with AsyncExitStack() as stack:
             streams = []
@@ -116,11 +123,14 @@ class Generation:
                 events = await stack.enter_async_context(aclosing(merge(streams, self._num_choices_each)))
 
             caller.figures["prompt_tokens"] = usage.prompt_tokens
-            sink.accept(notices.notices(call.ignored, accepted.unenforced_keywords, accepted.dropped_messages))
+            sink.accept(notices.notices(ignored, accepted.unenforced_keywords, accepted.dropped_messages))
             if opening := self.writer.start(accepted):
                 await sink.write(opening)
             await self._pass_on(events, usage, caller, sink)
-        return self.writer.end(usage)
+        last_bytes = self.writer.end(usage)
+        if self.before_end:
+            await self.before_end()
+        return last_bytes
 
     async def _pass_on(self, events: Events, usage: pb.Usage, caller: Caller, sink: Sink) -> None:
         num_tokens = 0
@@ -136,6 +146,8 @@ class Generation:
                     case "finished":
                         self._count(event.finished, usage)
                         data = self.writer.finished(event.finished)
+                    case "progress" if self.on_progress:
+                        data = self.on_progress(event.progress)
                     case _:
                         continue
                 if data:

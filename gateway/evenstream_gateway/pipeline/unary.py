@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from evenstream.errors import EvenstreamError
 from evenstream.v1 import inference_pb2 as pb
+from evenstream_gateway.backends.catalog import ServedModel
 from evenstream_gateway.backends.replica import Replica
 from evenstream_gateway.pipeline.caller import Caller, Sink
 from evenstream_gateway.pipeline.fields import FieldNames
@@ -38,14 +39,26 @@ async def call_unary(
         model = await backends.resolve(model, _TASK_BY_METHOD.get(method))
         account = await Account.open(exchange, model) if method in _TASK_BY_METHOD else None
         metadata = account.metadata if account else exchange.metadata
-        if relay and backends.is_asleep(model):
+        if relay and not backends.is_ready(model):
             relay.accept(notices(ignored))
-        reply = await backends.call(model, start_call)
+        reply = await backends.call(model, start_call, request)
     except EvenstreamError as error:
         raise names.error(error) from None
     if account:
         account.add(requests=1, prompt_tokens=reply.prompt_tokens)
     return reply
+
+
+async def load(caller: Caller, model: str | None, sink: Sink | None = None, ignored: Sequence[str] = ()) -> None:
+    """Wakes a model with the least work that any kind of model does."""
+    await call_unary(caller, model, "Detokenize", pb.DetokenizeRequest(), FieldNames({}), sink, ignored)
+
+
+async def loaded_once(caller: Caller, model: str | None) -> ServedModel:
+    served = await caller.gateway.backends.select(model, None)
+    if served.info is None:
+        await load(caller, served.name)
+    return served
 
 
 async def count_prompt_tokens(exchange: Caller, model: str | None, call: Call, relay: Sink | None = None) -> int:

@@ -1,5 +1,6 @@
 """An assistant's turn as a row of blocks, which open, grow and close one after another."""
 
+import base64
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from evenstream.v1 import inference_pb2 as pb
 
 Event = Mapping[str, object]
 Events = Iterator[Event]
+
+_PACKED = "evenstream.1."
 
 
 class Kind(Enum):
@@ -55,6 +58,19 @@ def assistant_turn(blocks: Sequence[Block]) -> pb.Message:
         content=text_of(Kind.TEXT),
         tool_calls=[pb.ToolCall(id=call.call_id, name=call.name, arguments=call.text) for call in calls],
     )
+
+
+def pack_reasoning(text: str) -> str:
+    """For a field that a client sends back unread, so that no gateway need keep it. It is no secret."""
+    return _PACKED + base64.b64encode(text.encode()).decode()
+
+
+def unpack_reasoning(packed: str) -> str:
+    """Empty for what another server wrote."""
+    try:
+        return base64.b64decode(packed.removeprefix(_PACKED)).decode() if packed.startswith(_PACKED) else ""
+    except ValueError:
+        return ""
 
 
 class BlockWriter(ABC):

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from evenstream.errors import BadRequest
-from evenstream_gateway.http.validation import Shape, kind_of, unchecked
+from evenstream.limits import MAX_SCHEMA_BYTES
+from evenstream_gateway.http.validation import Label, Shape, at_most_chars, kind_of, unchecked
 from evenstream_gateway.translate import formats, mistakes
 from evenstream_gateway.translate.formats import Format
 
@@ -31,8 +32,8 @@ class AnyObject(Shape):
 
 class BySchema(Shape):
     type: Literal["json_schema"]
-    name: str = "answer"
-    description: str | None = None
+    name: Label = "answer"
+    description: Annotated[str, at_most_chars(MAX_SCHEMA_BYTES)] | None = None
     schema_: dict[str, Any] = Field(alias="schema")
     strict: bool = Field(False, description="Refuse the request if a keyword cannot be enforced.")
 

@@ -1,36 +1,77 @@
 """A chat request's messages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
 from evenstream.limits import MAX_MESSAGES
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_gateway.http.validation import Items, Shape, at_most, json_text, kind_of
+from evenstream_gateway.http.validation import Items, Shape, at_most, by_type, json_text, kind_of
+from evenstream_gateway.translate.parts import READS_ONLY, Conversation, Part, Unreadable, parts_of, picture_in_url
 
 MESSAGE_RENAMES = {r"(messages\[\d+\]\.tool_calls\[\d+\])\.(name|arguments)": r"\1.function.\2"}
 
-_TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_NOUNS = {
+    **dict.fromkeys(("input_audio", "audio_url", "audio"), "Audio"),
+    **dict.fromkeys(("input_video", "video_url", "video"), "A video"),
+    **dict.fromkeys(("input_file", "file"), "A file"),
+}
 
 
 class TextPart(Shape):
-    type: str = Field("text", description="Only text. Images, audio and files are refused.")
+    type: str = "text"
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
-    @field_validator("type")
-    @classmethod
-    def _is_text(cls, kind: str) -> str:
-        if kind not in _TEXT_PART_TYPES:
-            raise ValueError(f"is {kind[:50]!r}, but this server reads only text: no images, audio or files")
-        return kind
+    def parts(self, field: str) -> Iterator[Part]:
+        yield self.text
+
+
+class ImageUrl(Shape):
+    url: str = Field(default="", description="A data URL. No other is fetched.")
+    detail: str = Field(default="auto", description="`low` reads the image at the lowest resolution.")
+
+
+def _as_image_url(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class ImagePart(Shape):
+    type: Literal["image_url", "input_image"]
+    image_url: Annotated[ImageUrl, BeforeValidator(_as_image_url, json_schema_input_type=str | ImageUrl)] = ImageUrl()
+    detail: str = "auto"
+
+    def parts(self, field: str) -> Iterator[Part]:
+        is_low = "low" in (self.detail, self.image_url.detail)
+        yield picture_in_url(self.image_url.url, f"{field}.image_url", low_detail=is_low)
+
+
+class MediaPart(Shape):
+    """Audio, a video or a file. It is refused, but in a tool's result a note takes its place."""
+
+    type: str
+
+    def parts(self, field: str) -> Iterator[Part]:
+        yield Unreadable(f"{field}.type", f"is {self.type!r}, which is not supported. {READS_ONLY}", _NOUNS[self.type])
+
+
+_PART_SHAPES: dict[str, type[Shape]] = {
+    **dict.fromkeys(_TEXT_TYPES, TextPart),
+    **dict.fromkeys(("image_url", "input_image"), ImagePart),
+    **dict.fromkeys(_NOUNS, MediaPart),
+}
+AnyPart = Annotated[
+    TextPart | ImagePart | MediaPart,
+    by_type(_PART_SHAPES, default="text", otherwise="Send parts of the types text and image_url"),
+]
 
 
 def _as_parts(content: object) -> object:
     if isinstance(content, str):
         return [{"text": content}]
     if not isinstance(content, list):
-        raise ValueError(f"must be a string or an array of text parts, not {kind_of(content)}")
+        raise ValueError(f"must be a string or an array of parts, not {kind_of(content)}")
     return [{"text": part} if isinstance(part, str) else part for part in content]
 
 
@@ -52,8 +93,8 @@ class PastToolCall(Shape):
 
 class Message(Shape):
     role: str = Field(description="system, developer, user, assistant or tool.")
-    content: Annotated[Items[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])] = (
-        Field(default_factory=list)
+    content: Annotated[Items[AnyPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[AnyPart])] = Field(
+        default_factory=list
     )
     name: str = ""
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
@@ -62,7 +103,7 @@ class Message(Shape):
     tool_call_id: str = ""
     function_call: Any = Field(None, description="Refused. Use `tool_calls`.")
     audio: Any = Field(None, description="Refused.")
-    images: Any = Field(None, description="Refused.")
+    images: Any = Field(None, description="Refused. Use parts of `content`.")
 
     @field_validator("function_call")
     @classmethod
@@ -74,17 +115,19 @@ class Message(Shape):
     @classmethod
     def _refuse_media(cls, media: object) -> None:
         if media:
-            raise ValueError("is not supported: this server reads only text")
+            raise ValueError(f"is not supported. {READS_ONLY}, as parts of content of the types text and image_url")
 
 
 Messages = Annotated[Items[Message], at_most(MAX_MESSAGES)]
 
 
-def to_messages(messages: Sequence[Message]) -> list[pb.Message]:
-    return [
-        pb.Message(
-            role=message.role,
-            content="\n".join(part.text for part in message.content) or message.refusal,
+def to_conversation(messages: Sequence[Message]) -> Conversation:
+    conversation = Conversation()
+    for index, message in enumerate(messages):
+        parts = list(parts_of(message.content, f"messages[{index}].content"))
+        conversation.add(
+            message.role,
+            parts if any(parts) else [message.refusal],
             name=message.name,
             reasoning_content=message.reasoning_content,
             tool_calls=[
@@ -93,5 +136,8 @@ def to_messages(messages: Sequence[Message]) -> list[pb.Message]:
             ],
             tool_call_id=message.tool_call_id,
         )
-        for message in messages
-    ]
+    return conversation
+
+
+def to_messages(messages: Sequence[Message]) -> list[pb.Message]:
+    return to_conversation(messages).messages

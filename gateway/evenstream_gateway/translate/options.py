@@ -1,11 +1,12 @@
 """The request fields that dialects share, under the same names."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
+from evenstream.limits import MAX_STOPS
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_gateway.http.validation import Int32, Int64, Shape, to_struct
+from evenstream_gateway.http.validation import Int32, Int64, Items, Label, Shape, at_most, to_struct
 from evenstream_gateway.translate import unsupported
 from evenstream_gateway.translate.unsupported import Option
 
@@ -29,12 +30,22 @@ _CHAT_ONLY = {
 }
 _THINKING_KEYS = ("reasoning", "reasoning_effort", "reasoning_budget", "thinking", "think", "enable_thinking")
 _LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+LIMIT_NAMES = AliasChoices(*_LIMIT_KEYS)
+
+
+def _as_stops(stop: object) -> object:
+    """An empty stop is how some wrappers say "none"."""
+    stops = [stop] if isinstance(stop, str) else stop
+    return [text for text in stops if text not in ("", None)] if isinstance(stops, list) else stops
+
+
+Stops = Annotated[Items[str], at_most(MAX_STOPS), BeforeValidator(_as_stops, json_schema_input_type=str | list[str])]
 
 
 class CommonOptions(Shape):
     model_config = ConfigDict(extra="allow")
 
-    model: str | None = Field(None, description="A model, an alias or an adapter. With one chat model, any name.")
+    model: Label | None = Field(None, description="A model, an alias or an adapter. With one chat model, any name.")
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None
@@ -82,7 +93,7 @@ def foreign_options(*, thinking_field: str, limit_field: str) -> dict[str, Optio
     return unsupported.EVERYWHERE | _CHAT_ONLY | thinking | limits
 
 
-def to_effort(effort: Effort | None) -> str | None:
+def to_effort(effort: str | None) -> str | None:
     return "xhigh" if effort == "max" else effort
 
 

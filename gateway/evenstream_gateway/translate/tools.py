@@ -20,6 +20,8 @@ MODES = {"auto": pb.ToolChoice.MODE_AUTO, "none": pb.ToolChoice.MODE_NONE, "requ
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _PARAMETERS_KEYS = ("parameters", "params", "input_schema", "schema", "json_schema", "arguments", "args")
 _TELLING_KEYS = ("function", *_FUNCTION_KEYS, *_PARAMETERS_KEYS)
+_CALLERS_TYPES = ("", "function", "custom", "namespace")
+_CALLERS_KEYS = ("function", "parameters", "input_schema", "properties")
 _OWN_KEYS = ("type", "name", "description", "strict", "output_schema", "input_examples")
 _FLAT_TELLING_KEYS = ("function", "parameters", "params", "input_schema", "schema", "json_schema", "arguments", "args")
 
@@ -49,8 +51,54 @@ Tools = Annotated[list[Annotated[Any, unchecked(Tool)]], at_most(MAX_TOOLS)]
 ToolChoice = Annotated[Any, unchecked(Literal["auto", "none", "required"] | NamedToolChoice)]
 
 
+class Toolbox:
+    """The tools that the model is shown, where each stood in the request, and the hosted ones that were left out."""
+
+    def __init__(self) -> None:
+        self.tools: list[pb.Tool] = []
+        self.origins: dict[str, str] = {}
+        self.hosted: dict[str, str] = {}
+        """Each one's type, by its field."""
+
+    @property
+    def ignored(self) -> list[str]:
+        return [f"{field}={kind}" for field, kind in self.hosted.items()]
+
+    def add(self, tool: pb.Tool, field: str) -> None:
+        self.origins[f"tools[{len(self.tools)}]"] = field
+        self.tools.append(tool)
+
+    def leave_out_if_hosted(self, value: object, field: str) -> bool:
+        """A provider defines such a tool by its type alone. An answer without it is right, unless it is demanded."""
+        if not isinstance(value, dict) or not isinstance(kind := value.get("type"), str):
+            return False
+        is_callers = kind in _CALLERS_TYPES or any(value.get(key) for key in _CALLERS_KEYS)
+        if kind != "tool_search" and (is_callers or mistakes.meant(kind, _CALLERS_TYPES)):
+            return False
+        self.hosted[field] = kind[:50]
+        return True
+
+    def check_choice(self, choice: pb.ToolChoice | None) -> None:
+        if not (self.hosted and choice and (choice.name or choice.mode == pb.ToolChoice.MODE_REQUIRED)):
+            return
+        if not any(choice.name in ("", tool.name) for tool in self.tools):
+            message = (
+                "tool_choice demands a call that none of your own tools can meet, and hosted ones such as "
+                f"{next(iter(self.hosted.values()))!r} do not run here. Choose a tool that you run."
+            )
+            raise BadRequest(message, field="tool_choice", code="unsupported_value")
+
+
+def to_toolbox(tools: Sequence[object]) -> Toolbox:
+    toolbox = Toolbox()
+    for index, tool in enumerate(tools):
+        if not toolbox.leave_out_if_hosted(tool, field := f"tools[{index}]"):
+            toolbox.add(_to_tool(tool, index), field)
+    return toolbox
+
+
 def to_tools(tools: Sequence[object]) -> list[pb.Tool]:
-    return [_to_tool(tool, index) for index, tool in enumerate(tools)]
+    return to_toolbox(tools).tools
 
 
 def to_tool_choice(choice: object) -> pb.ToolChoice | None:
@@ -133,8 +181,9 @@ class ToolLayout:
     """That of a tool which the caller runs."""
     schema_key: str
 
-    def check(self, value: object, index: int) -> None:
-        field = f"tools[{index}]"
+    def check(self, value: object, index: int, *, field: str = "") -> None:
+        """`field` is for a tool that is not an item of `tools`."""
+        field = field or f"tools[{index}]"
         kind = value.get("type") if isinstance(value, dict) else None
         if kind not in (None, "function", self.type):
             message = f"{field}.type is {repr(kind)[:50]}, which is not supported. Send only functions that you run."
@@ -144,8 +193,9 @@ class ToolLayout:
             intended = {self.schema_key if key == "parameters" else key: item for key, item in function.items()}
             raise mistakes.correction(*fault, field, {"type": self.type, **intended})
 
-    def translate(self, index: int, schema: dict[str, Any] | None, **fields: Any) -> pb.Tool:
-        parameters = json_text(schema, field=f"tools[{index}].{self.schema_key}") if schema else ""
+    def translate(self, index: int, schema: dict[str, Any] | None, *, field: str = "", **fields: Any) -> pb.Tool:
+        field = field or f"tools[{index}]"
+        parameters = json_text(schema, field=f"{field}.{self.schema_key}") if schema else ""
         return pb.Tool(parameters=parameters, **fields)
 
     def _find_fault(self, value: object, field: str) -> tuple[str, str] | None:

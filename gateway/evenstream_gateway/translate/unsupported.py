@@ -1,12 +1,14 @@
 """Options of OpenAI, llama.cpp and vLLM that would change the answer, and that this server cannot honour.
 
 Ignoring one would give a wrong answer in silence, so it is refused. Wrappers often send every option
-they know at its neutral value, and that is accepted.
+they know at its neutral value. That is accepted, like any other key without effect, and named in a header.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
+
+from pydantic import BaseModel
 
 from evenstream.errors import BadRequest
 
@@ -21,8 +23,9 @@ _FALSE = Option((False,))
 _ONE = Option((1,))
 _EMPTY = Option(("", [], {}))
 _THINKING = Option(({},), "Use reasoning_effort, reasoning_budget or chat_template_kwargs.")
+_CHAT_ONLY = "Use /v1/chat/completions."
 _COMPLETIONS_ONLY = "/v1/completions has it."
-_TEXT_ONLY = "This server reads and writes only text."
+_TEXT_ONLY = "This server writes only text, and reads images as parts of a message."
 
 EVERYWHERE = {
     "audio": Option(({},), _TEXT_ONLY),
@@ -33,7 +36,6 @@ EVERYWHERE = {
     "function_call": Option(("none", "auto"), "Use tool_choice."),
     "web_search_options": Option(),
     "moderation": _EMPTY,
-    "verbosity": Option(("medium",)),
     "best_of": Option((1,), "Use n."),
     "echo": Option((False,), _COMPLETIONS_ONLY),
     "suffix": Option(("",), _COMPLETIONS_ONLY),
@@ -52,7 +54,6 @@ EVERYWHERE = {
     "dynatemp_range": _OFF,
     "dry_multiplier": _OFF,
     "xtc_probability": _OFF,
-    "n_probs": Option((0,), "Use logprobs."),
     "logit_bias_type": Option(("input_ids",)),
     "grammar_string": Option(("",), "Use grammar."),
     "grammar_lazy": _FALSE,
@@ -66,22 +67,34 @@ EVERYWHERE = {
     "bad_words": Option(([],), "Use logit_bias."),
     "allowed_token_ids": _EMPTY,
     "prompt_logprobs": Option((), "On /v1/completions, use echo with logprobs."),
-    "truncate_prompt_tokens": Option((), "A prompt is never cut here."),
-    "add_generation_prompt": Option((True,)),
-    "continue_final_message": _FALSE,
+    "truncate_prompt_tokens": Option((), _CHAT_ONLY),
+    "add_generation_prompt": Option((True,), "continue_final_message goes on with an assistant's turn."),
+    "continue_final_message": Option((False,), _CHAT_ONLY),
     "chat_template": Option(("",), "Start the server with --chat-template."),
     "documents": _EMPTY,
     "guided_whitespace_pattern": _EMPTY,
     "structural_tag": _EMPTY,
 }
 
-_CHAT_ONLY = "Use /v1/chat/completions."
 IN_COMPLETIONS = EVERYWHERE | {
     "messages": Option(([],), _CHAT_ONLY),
     "tools": Option(([],), _CHAT_ONLY),
     "tool_choice": Option(("none", "auto"), _CHAT_ONLY),
     "top_logprobs": Option((0,), "Here logprobs is the number of likeliest tokens."),
 }
+
+ROUTES = {
+    "/v1/completion": "Use /v1/completions.",
+    "/v1/infill": "Use /v1/completions with suffix.",
+    "/v1/apply-template": "Send the messages to /tokenize, and its tokens to /detokenize.",
+    "/v1/embed": "Use /v1/embeddings.",
+    "/v1/embedding": "Use /v1/embeddings.",
+    "/v1/reranking": "Use /v1/rerank.",
+    "/v1/props": "Use /v1/models and /status.",
+    "/v1/slots": "Use /status.",
+    "/v1/lora-adapters": "Each adapter is a model in /v1/models.",
+}
+"""Routes of llama-server and TEI, as the router sees them, and what takes their place."""
 
 
 def refuse_unsupported(extras: Mapping[str, Any], options: Mapping[str, Option]) -> None:
@@ -91,3 +104,12 @@ def refuse_unsupported(extras: Mapping[str, Any], options: Mapping[str, Option])
             way_out = f"Leave it out, or send {json.dumps(neutral[0])}." if neutral else "Leave it out."
             message = f"{name} is not supported. {way_out} {instead}".rstrip()
             raise BadRequest(message, field=name, code="unsupported_parameter")
+
+
+def ignored_keys(body: BaseModel, *, but: Collection[str] = ()) -> list[str]:
+    """The unknown keys of a request and of its objects of options."""
+    keys = [key for key in body.model_extra or () if key not in but]
+    for name in type(body).model_fields:
+        if isinstance(options := getattr(body, name), BaseModel):
+            keys += (f"{name}.{key}" for key in options.model_extra or ())
+    return keys

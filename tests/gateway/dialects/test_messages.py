@@ -25,6 +25,8 @@ from tests.support.dialects import (
 from tests.support.fake_backend import accepted, delta, finished
 
 TOOL = {"name": "weather", "input_schema": SCHEMA}
+HOSTED = {"type": "web_search_20250305", "name": "web_search"}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERg=="}}
 FORMAT = {"type": "json_schema", "schema": SCHEMA}
 
 
@@ -188,21 +190,22 @@ def from_user(*blocks):
     ("fields", "field"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": [*QUESTION, {"role": "assistant", "content": "{"}]}, "messages[1]"),
+        ({"messages": [*QUESTION, {"role": "assistant", "content": [use("a", "f")]}]}, "messages[1]"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
-        (from_user(text("a"), {"type": "image"}), "messages[0].content[1].type"),
-        (from_user({"type": "document"}), "messages[0].content[0].type"),
+        (from_user(text("a"), {"type": "container_upload"}), "messages[0].content[1].type"),
+        (from_user(PDF), "messages[0].content[0].source"),
         (from_user(use("a", "f")), "messages[0].content[0]"),
         (
-            from_user({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}),
-            "messages[0].content[0].content[0].type",
+            from_user({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text"}]}),
+            "messages[0].content[0].content[0].text",
         ),
         ({"system": 5}, "system"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"tools": [HOSTED], "tool_choice": {"type": "any"}}, "tool_choice"),
+        ({"tools": [HOSTED, TOOL], "tool_choice": {"type": "tool", "name": "web_search"}}, "tool_choice"),
+        ({"tools": [TOOL | {"type": "functon"}]}, "tools[0].type"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
-        ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
-        ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management"),
-        ({"stop": ["a"]}, "stop"),
+        ({"compaction": {"type": "summarize"}}, "compaction"),
+        ({"stop": ["a"], "stop_sequences": ["b"]}, "stop"),
     ],
 )
 def test_a_refusal_names_its_field(gateway, fields, field):

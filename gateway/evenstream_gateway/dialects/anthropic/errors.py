@@ -1,5 +1,6 @@
 """Anthropic's error object."""
 
+import re
 from typing import Any, Literal
 
 from typing_extensions import TypedDict
@@ -17,6 +18,7 @@ _TYPE_BY_STATUS = {
 }
 _TOO_LONG = "prompt is too long"
 """The words by which Anthropic's clients know that they must shorten a conversation."""
+_SIZES = re.compile(r"context length is (\d+) tokens\D+resulted in \D*(\d+)")
 
 
 class AnthropicErrorDetails(TypedDict):
@@ -46,6 +48,7 @@ def error_body(error: EvenstreamError) -> AnthropicErrorReply:
     kind = _TYPE_BY_STATUS.get(status, "invalid_request_error" if status < 500 else "api_error")
     message = error.message
     if error.code == "context_length_exceeded" and _TOO_LONG not in message:
-        message = f"{_TOO_LONG}: {message}"
+        sizes = _SIZES.search(message)  # Claude Code sizes its compaction by them.
+        message = f"{_TOO_LONG}: {sizes[2]} tokens > {sizes[1]} maximum" if sizes else f"{_TOO_LONG}: {message}"
     details = AnthropicErrorDetails(error_code=error.code, param=error.field)
     return {"type": "error", "error": {"type": kind, "message": message, "details": details}}

@@ -1,6 +1,7 @@
 """A request's `system` and `messages`, and the contract's messages that they make."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -10,9 +11,13 @@ from evenstream.errors import BadRequest
 from evenstream.limits import MAX_MESSAGES
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.http.validation import Items, Shape, at_most, by_type, json_text, or_string
-from evenstream_gateway.translate.blocks import Block, Kind, assistant_turn
+from evenstream_gateway.translate.blocks import Block, Kind, assistant_turn, unpack_reasoning
+from evenstream_gateway.translate.parts import Conversation, Part, Unreadable, parts_of, picture_in_base64, text_of
 
-_TEXT_ONLY = "This server reads only text: no images, documents or built-in tools"
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+"""Claude Code begins `system` with it. It changes between requests, so nothing after it would be cached."""
+
+_OTHERWISE = "This server reads text, images, text documents and the calls of your own tools"
 
 
 def _as_block(text: str) -> object:
@@ -23,14 +28,111 @@ class TextBlock(Shape):
     type: Literal["text"] = "text"
     text: str
 
+    def parts(self, field: str) -> Iterator[Part]:
+        yield self.text
 
-_OnlyText = Annotated[TextBlock, by_type({"text": TextBlock}, default="text", otherwise=_TEXT_ONLY)]
+
+_OnlyText = Annotated[TextBlock, by_type({"text": TextBlock}, default="text", otherwise="Only text may stand here")]
 Text = Annotated[Items[_OnlyText], or_string(TextBlock, _as_block)]
+
+
+class ImageSource(Shape):
+    type: str = Field(default="base64", description="Only `base64`. No URL or file is fetched.")
+    data: str = ""
+
+
+class ImageBlock(Shape):
+    type: Literal["image"]
+    source: ImageSource
+
+    def parts(self, field: str) -> Iterator[Part]:
+        if self.source.type == "base64":
+            yield picture_in_base64(self.source.data, f"{field}.source.data")
+        else:
+            problem = 'is not inline data. No URL or file is fetched: send {"type": "base64", "data": "..."}'
+            yield Unreadable(f"{field}.source", problem, "An image")
+
+
+_TextOrImage = Annotated[
+    TextBlock | ImageBlock, by_type({"text": TextBlock, "image": ImageBlock}, default="text", otherwise=_OTHERWISE)
+]
+
+
+class DocumentSource(Shape):
+    type: str = Field(description="`text` or `content`. A PDF, a URL or a file is not read.")
+    data: str = ""
+    content: Annotated[Items[_TextOrImage], or_string(_TextOrImage, _as_block)] = Field(default_factory=list)
+
+
+class DocumentBlock(Shape):
+    type: Literal["document"]
+    source: DocumentSource
+    title: str = ""
+    context: str = ""
+
+    def parts(self, field: str) -> Iterator[Part]:
+        if self.source.type not in ("text", "content"):
+            problem = 'is not text. A PDF, a URL or a file is not read: send {"type": "text", "data": "..."}'
+            yield Unreadable(f"{field}.source", problem, "A document")
+            return
+        yield from filter(None, (self.title, self.context, self.source.data))
+        yield from parts_of(self.source.content, f"{field}.source.content")
+
+
+class SearchResultBlock(Shape):
+    type: Literal["search_result"]
+    title: str = ""
+    source: str = ""
+    content: Text
+
+    def parts(self, field: str) -> Iterator[Part]:
+        yield from filter(None, (self.title, self.source))
+        yield from parts_of(self.content, f"{field}.content")
+
+
+class ToolReferenceBlock(Shape):
+    """What a caller's own tool search finds. It brings a deferred tool into view."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def parts(self, field: str) -> Iterator[Part]:
+        yield f"The tool {self.tool_name} is now available."
+
+
+class ChangedTool(Shape):
+    name: str = ""
+    definition: dict[str, Any] | None = Field(None, description="An item of `tools`, given here.")
+
+
+class ToolChangeBlock(Shape):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+    @property
+    def tool_name(self) -> str:
+        return str((self.tool.definition or {}).get("name", self.tool.name))
+
+    def parts(self, field: str) -> Iterator[Part]:
+        if self.tool_name:
+            yield f"The tool {self.tool_name} is {'now' if self.type == 'tool_addition' else 'no longer'} available."
+
+
+_CONTENT_SHAPES: dict[str, type[Shape]] = {
+    "text": TextBlock,
+    "image": ImageBlock,
+    "document": DocumentBlock,
+    "search_result": SearchResultBlock,
+    "tool_reference": ToolReferenceBlock,
+}
+_Content = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+_ResultBlock = Annotated[_Content, by_type(_CONTENT_SHAPES, default="text", otherwise=_OTHERWISE)]
 
 
 class ThinkingBlock(Shape):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
+    signature: str = Field("", description="After `display: omitted` it holds the reasoning.")
 
 
 class ToolUseBlock(Shape):
@@ -43,23 +145,21 @@ class ToolUseBlock(Shape):
 class ToolResultBlock(Shape):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = Field(default_factory=list)
+    content: Annotated[Items[_ResultBlock], or_string(_ResultBlock, _as_block)] = Field(default_factory=list)
     is_error: bool = Field(False, description='The model reads "Error: " before the content.')
 
 
+_TURN_SHAPES: dict[str, type[Shape]] = {
+    "thinking": ThinkingBlock,
+    "redacted_thinking": ThinkingBlock,
+    "tool_use": ToolUseBlock,
+    "tool_result": ToolResultBlock,
+    "tool_addition": ToolChangeBlock,
+    "tool_removal": ToolChangeBlock,
+}
 _AnyBlock = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
-    by_type(
-        {
-            "text": TextBlock,
-            "thinking": ThinkingBlock,
-            "redacted_thinking": ThinkingBlock,
-            "tool_use": ToolUseBlock,
-            "tool_result": ToolResultBlock,
-        },
-        default="text",
-        otherwise=_TEXT_ONLY,
-    ),
+    _Content | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock,
+    by_type(_CONTENT_SHAPES | _TURN_SHAPES, default="text", otherwise=_OTHERWISE),
 ]
 
 
@@ -71,50 +171,53 @@ class Turn(Shape):
 Turns = Annotated[Items[Turn], at_most(MAX_MESSAGES)]
 
 
-def to_messages(system: Text, turns: Turns) -> Iterator[pb.Message]:
+def blocks_by_field(turn: Turn, index: int) -> dict[str, _AnyBlock]:
+    return {f"messages[{index}].content[{place}]": block for place, block in enumerate(turn.content)}
+
+
+def to_conversation(system: Text, turns: Turns) -> Conversation:
     """Turns of one role that follow one another are one turn, as at Anthropic."""
-    if text := _joined(system):
-        yield pb.Message(role="system", content=text)
+    conversation = Conversation()
+    if texts := [text for block in system if (text := BILLING_LINE.sub("", block.text))]:
+        conversation.add("system", texts)
     for role, run in groupby(enumerate(turns), lambda numbered: numbered[1].role):
-        blocks = {
-            f"messages[{index}].content[{place}]": block
-            for index, turn in run
-            for place, block in enumerate(turn.content)
-        }
+        blocks = {field: block for index, turn in run for field, block in blocks_by_field(turn, index).items()}
         if role == "assistant":
-            yield assistant_turn([_assistants_block(block, field) for field, block in blocks.items()])
+            conversation.messages.append(assistant_turn([_assistants_block(one, at) for at, one in blocks.items()]))
         else:
-            yield from _callers_messages(role, blocks)
+            _add_callers_blocks(conversation, role, blocks)
+    return conversation
+
+
+def to_messages(system: Text, turns: Turns) -> Iterator[pb.Message]:
+    return iter(to_conversation(system, turns).messages)
 
 
 def _assistants_block(block: _AnyBlock, field: str) -> Block:
     match block:
-        case TextBlock():
-            return Block(Kind.TEXT, [block.text])
         case ThinkingBlock():
-            return Block(Kind.REASONING, [block.thinking])
+            return Block(Kind.REASONING, [block.thinking or unpack_reasoning(block.signature)])
         case ToolUseBlock():
             return Block(Kind.CALL, [json_text(block.input, field=f"{field}.input")], block.id, block.name)
         case ToolResultBlock():
             raise BadRequest(f'{field} is a tool_result, which belongs in a message with the role "user".', field=field)
+        case _:
+            return Block(Kind.TEXT, [text_of(block.parts(field))])
 
 
-def _callers_messages(role: str, blocks: dict[str, _AnyBlock]) -> Iterator[pb.Message]:
+def _add_callers_blocks(conversation: Conversation, role: str, blocks: dict[str, _AnyBlock]) -> None:
     """Results come first: chat templates want them right after their calls."""
-    texts = []
+    parts: list[Part] = []
     for field, block in blocks.items():
         match block:
-            case TextBlock():
-                texts.append(block)
             case ToolResultBlock():
-                content = ("Error: " if block.is_error else "") + _joined(block.content)
-                yield pb.Message(role="tool", tool_call_id=block.tool_use_id, content=content)
-            case _:
+                first, *rest = list(parts_of(block.content, f"{field}.content")) or [""]
+                marked = [f"Error: {first}"] if isinstance(first, str) else ["Error: ", first]
+                conversation.add("tool", (marked if block.is_error else [first]) + rest, tool_call_id=block.tool_use_id)
+            case ThinkingBlock() | ToolUseBlock():
                 message = f'{field} is a {block.type} block, which belongs in a message with the role "assistant".'
                 raise BadRequest(message, field=field)
-    if texts or not blocks:
-        yield pb.Message(role=role, content=_joined(texts))
-
-
-def _joined(blocks: Iterable[TextBlock]) -> str:
-    return "\n".join(block.text for block in blocks)
+            case _:
+                parts += block.parts(field)
+    if parts or not blocks:
+        conversation.add(role, parts)

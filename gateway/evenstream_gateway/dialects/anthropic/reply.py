@@ -10,7 +10,7 @@ from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.dialects.anthropic.errors import error_body
 from evenstream_gateway.dialects.anthropic.request import MessageRequest
 from evenstream_gateway.http.body import parse_bounded
-from evenstream_gateway.translate.blocks import Block, BlockWriter, Event, Events, Kind
+from evenstream_gateway.translate.blocks import Block, BlockWriter, Event, Events, Kind, pack_reasoning
 from evenstream_gateway.translate.endings import Guard, ending
 
 SIGNATURE = "unsigned"
@@ -69,7 +69,8 @@ def to_content(block: Block, *, shows_thinking: bool) -> Content:
         case Kind.TEXT:
             return TextContent(type="text", text=block.text)
         case Kind.REASONING:
-            return ThinkingContent(type="thinking", thinking=block.text if shows_thinking else "", signature=SIGNATURE)
+            shown, signature = (block.text, SIGNATURE) if shows_thinking else ("", pack_reasoning(block.text))
+            return ThinkingContent(type="thinking", thinking=shown, signature=signature)
         case Kind.CALL:
             return ToolUseContent(type="tool_use", id=block.call_id, name=block.name, input=_to_input(block.text))
 
@@ -116,6 +117,12 @@ class MessageWriter(BlockWriter):
         self._shows_thinking = body.thinking.display != "omitted"
         self._id = f"msg_{secrets.token_hex(12)}"
 
+    def finished(self, finished: pb.Finished) -> bytes:
+        if self._max_tokens != 0:
+            return super().finished(finished)
+        self.ending = pb.Finished(reason=pb.FINISH_REASON_LENGTH)  # It only warmed the cache, and has no block.
+        return b""
+
     def conclude(self, usage: pb.Usage) -> MessageObject:
         return self._snapshot(self._stop, usage)
 
@@ -141,7 +148,8 @@ class MessageWriter(BlockWriter):
 
     def on_close(self, block: Block) -> Events:
         if block.kind is Kind.REASONING:
-            yield self._block_event("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
+            signature = SIGNATURE if self._shows_thinking else pack_reasoning(block.text)
+            yield self._block_event("delta", delta={"type": "signature_delta", "signature": signature})
         yield self._block_event("stop")
 
     def on_end(self, reply: Event) -> Events:

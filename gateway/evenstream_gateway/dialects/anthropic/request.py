@@ -2,49 +2,38 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from evenstream.errors import BadRequest
-from evenstream.limits import MAX_STOPS, MAX_TOOLS
+from evenstream.limits import MAX_TOOLS
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_gateway.dialects.anthropic.messages import Text, Turns, to_messages
-from evenstream_gateway.http.validation import Int32, Items, Shape, at_most, unchecked
+from evenstream_gateway.dialects.anthropic.messages import BILLING_LINE, Text, Turns, to_conversation
+from evenstream_gateway.dialects.anthropic.tools import CustomTool, to_toolbox
+from evenstream_gateway.http.validation import Int32, Shape, at_most, unchecked
 from evenstream_gateway.pipeline.fields import FieldNames
 from evenstream_gateway.pipeline.generate import Call
 from evenstream_gateway.translate.flat_formats import FormatField, UncheckedFormat
-from evenstream_gateway.translate.options import Effort, Sampling, foreign_options, to_effort
-from evenstream_gateway.translate.tools import ToolLayout
-from evenstream_gateway.translate.unsupported import Option, refuse_unsupported
+from evenstream_gateway.translate.options import LIMIT_NAMES, Effort, Sampling, Stops, foreign_options, to_effort
+from evenstream_gateway.translate.unsupported import Option, ignored_keys, refuse_unsupported
 
 _FORMAT = FormatField("output_config", ("schema",))
-_TOOL_LAYOUT = ToolLayout("custom", "input_schema")
 _TOOL_MODES = {"auto": pb.ToolChoice.MODE_AUTO, "any": pb.ToolChoice.MODE_REQUIRED, "none": pb.ToolChoice.MODE_NONE}
 _RENAMES = {
     r"messages\[.*": "messages",
     r"(tools\[\d+\])\.parameters": r"\1.input_schema",
     "stop": "stop_sequences",
     "reasoning_budget": "thinking.budget_tokens",
+    "reasoning_effort": "thinking",
+    "continue_final_message": "messages",
+    r"tool_choice\.mode": "tool_choice",
     "user": "metadata.user_id",
 }
-_NEVER_CUT = "A prompt is never cut here."
-_KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 _UNSUPPORTED = foreign_options(thinking_field="thinking", limit_field="max_tokens") | {
     "stop": Option(([], ""), "Use stop_sequences."),
-    "parallel_tool_calls": Option((True,), "Use tool_choice.disable_parallel_tool_use."),
-    "mcp_servers": Option(([],), "Send only tools that you run."),
-    "container": Option(),
     "resumption": Option(),
-    "compaction": Option((), _NEVER_CUT),
-    "context_management": Option(({}, {"edits": []}, _KEEP_THINKING), _NEVER_CUT),
+    "compaction": Option((), "No conversation is summarised here."),
 }
 _EXAMPLE: dict[str, Any] = {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 32}
-
-
-class CustomTool(Shape):
-    name: str
-    description: str = ""
-    input_schema: dict[str, Any] | None = None
-    strict: bool = Field(False, description="Refuse the request if a keyword cannot be enforced.")
 
 
 class ToolUseChoice(Shape):
@@ -84,10 +73,11 @@ class MessageRequest(Sampling):
 
     messages: Turns
     system: Text = Field(default_factory=list)
-    max_tokens: Int32 | None = None
-    stop_sequences: Annotated[Items[str], at_most(MAX_STOPS)] = Field(default_factory=list)
+    max_tokens: Int32 | None = Field(None, validation_alias=LIMIT_NAMES, description="0 only warms the cache.")
+    stop_sequences: Stops = Field(default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop"))
     tools: Annotated[list[Annotated[Any, unchecked(CustomTool)]], at_most(MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolUseChoice = Field(default_factory=ToolUseChoice)
+    parallel_tool_calls: bool = True
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: UncheckedFormat = Field(None, description="The older name of `output_config.format`.")
@@ -97,17 +87,12 @@ class MessageRequest(Sampling):
 
 def translate_for_answer(value: dict[str, Any]) -> tuple[MessageRequest, Call]:
     body, call = translate(value)
-    messages = call.request.messages
-    if len(messages) > 1 and messages[-1] == pb.Message(role="assistant"):
-        del messages[-1]  # An empty prefill asks for nothing.
-    if messages[-1].role == "assistant":
+    if body.max_tokens == 0:
+        call.request.ClearField("max_tokens")
+        call.request.prefill_only = True
+    if call.request.messages and (last := call.request.messages[-1]).role == "assistant" and last.tool_calls:
         field = f"messages[{len(body.messages) - 1}]"
-        raise BadRequest(
-            f"{field} is a final assistant message (prefill), which is not supported. End with a user message. "
-            "To get JSON, use output_config.format.",
-            field=field,
-            code="unsupported_value",
-        )
+        raise BadRequest(f"{field} has a tool_use block. Follow it with a tool_result.", field=field)
     return body, call
 
 
@@ -115,20 +100,29 @@ def translate(value: dict[str, Any]) -> tuple[MessageRequest, Call]:
     body = MessageRequest.check(value)
     _refuse_unsupported(body)
     answer_format = _FORMAT.translate(_FORMAT.read(body.output_config.format or body.output_format))
+    conversation = to_conversation(body.system, body.messages)
+    messages = conversation.messages
+    if len(messages) > 1 and messages[-1] == pb.Message(role="assistant"):
+        del messages[-1]  # It asks for nothing.
+    choice = body.tool_choice.translate()
+    toolbox = to_toolbox(body.tools, body.messages, choice)
     thinks = body.thinking.type != "disabled"
     request = body.to_request(
-        messages=to_messages(body.system, body.messages),
+        messages=messages,
+        continue_final_message=any(last.role == "assistant" and not last.tool_calls for last in messages[-1:]),
         max_tokens=body.max_tokens,
         stop=body.stop_sequences,
         response_format=answer_format.message,
-        tools=[_to_tool(tool, index) for index, tool in enumerate(body.tools)],
-        tool_choice=body.tool_choice.translate(),
-        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
+        tools=toolbox.tools,
+        tool_choice=choice,
+        parallel_tool_calls=body.parallel_tool_calls and not body.tool_choice.disable_parallel_tool_use,
         reasoning_budget=body.thinking.budget_tokens if thinks else 0,
         reasoning_effort=to_effort(body.output_config.effort or "high") if thinks else None,
         user=body.metadata.user_id,
     )
-    return body, Call(request, FieldNames(_RENAMES | answer_format.renames))
+    names = FieldNames(_RENAMES | answer_format.renames, conversation.origins(messages) | toolbox.origins)
+    billing = [f"system[{index}]" for index, block in enumerate(body.system) if BILLING_LINE.match(block.text)]
+    return body, Call(request, names, ignored_keys(body) + toolbox.ignored + billing)
 
 
 def _refuse_unsupported(body: MessageRequest) -> None:
@@ -142,11 +136,3 @@ def _refuse_unsupported(body: MessageRequest) -> None:
         raise BadRequest(message, field="output_format")
     if not body.messages:
         raise BadRequest("messages is empty. Give at least one.", field="messages")
-
-
-def _to_tool(value: object, index: int) -> pb.Tool:
-    _TOOL_LAYOUT.check(value, index)
-    tool = CustomTool.check(value, at=("tools", index))
-    return _TOOL_LAYOUT.translate(
-        index, tool.input_schema, name=tool.name, description=tool.description, strict=tool.strict
-    )

@@ -37,8 +37,8 @@ async def count_tokens(request: Request) -> Relay:
     """Counts the prompt of such a request."""
     body, call = await read_json(request, translate)
 
-    async def work(_: Relay) -> bytes:
-        count = await count_prompt_tokens(Exchange.of(request.scope), body.model, call)
+    async def work(relay: Relay) -> bytes:
+        count = await count_prompt_tokens(Exchange.of(request.scope), body.model, call, relay)
         return to_json(MessageTokens(input_tokens=count))
 
     return Relay(work)

@@ -18,10 +18,12 @@ from evenstream_gateway.pipeline.generate import Call, Generation
 from evenstream_gateway.translate import unsupported
 from evenstream_gateway.translate.endings import Ending, ending
 from evenstream_gateway.translate.logprobs import ChatLogprobs, chat_logprobs
-from evenstream_gateway.translate.messages import MESSAGE_RENAMES, Messages, to_messages
-from evenstream_gateway.translate.options import unless_default
-from evenstream_gateway.translate.tools import TOOL_RENAMES, ToolChoice, Tools, to_tool_choice, to_tools
+from evenstream_gateway.translate.messages import MESSAGE_RENAMES, Messages, to_conversation
+from evenstream_gateway.translate.thinking import Switch, to_reasoning
+from evenstream_gateway.translate.tools import TOOL_RENAMES, ToolChoice, Tools, to_tool_choice, to_toolbox
 
+_IN_CONTINUATIONS = unsupported.EVERYWHERE | {"add_generation_prompt": unsupported.Option((False, True))}
+_SWITCHES = ("reasoning", "thinking", "think", "enable_thinking")
 _EXAMPLE: dict[str, Any] = {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 32}
 
 
@@ -70,6 +72,9 @@ class ChatChoices:
     def opening(self) -> list[Choice]:
         role = {"role": "assistant", "content": ""}
         return [{"index": i, "delta": role, "logprobs": None, "finish_reason": None} for i in range(self.num_choices)]
+
+    def blank(self) -> Choice:
+        return {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
 
     def piece(self, delta: pb.Delta) -> Choice | None:
         parts: dict[str, Any] = {}
@@ -128,30 +133,45 @@ class ChatRequest(Options):
     parallel_tool_calls: bool | None = None
     logprobs: bool = False
     top_logprobs: Int32 = Field(0, description="Needs `logprobs`.")
-    reasoning_effort: str = Field("", description="none, minimal, low, medium, high or xhigh.")
+    reasoning_effort: str = Field("", description="none, minimal, low, medium, high, xhigh or max.")
     reasoning_budget: Int32 | None = Field(None, description="Most tokens of reasoning. 0 is none; -1 is no limit.")
+    reasoning: Switch | None = None
+    thinking: Switch | None = None
+    think: Switch | None = None
+    enable_thinking: Switch | None = None
+    continue_final_message: bool = Field(False, description="The answer goes on from the end of the last message.")
 
 
 def translate_chat(value: dict[str, Any]) -> Generation:
     body = ChatRequest.check(value)
-    unsupported.refuse_unsupported(body.extras, unsupported.EVERYWHERE)
+    unsupported.refuse_unsupported(
+        body.extras, _IN_CONTINUATIONS if body.continue_final_message else unsupported.EVERYWHERE
+    )
     if not body.messages:
         raise BadRequest("messages is empty. Give at least one.", field="messages")
     if body.top_logprobs and not body.logprobs:
         raise BadRequest('top_logprobs needs "logprobs": true.', field="top_logprobs")
 
     request, renames = body.translate_options()
+    conversation, toolbox = to_conversation(body.messages), to_toolbox(body.tools)
     request.MergeFrom(
         pb.GenerateRequest(
-            messages=to_messages(body.messages),
+            messages=conversation.messages,
+            continue_final_message=body.continue_final_message,
             chat_template_kwargs=to_struct(body.chat_template_kwargs, field="chat_template_kwargs"),
-            tools=to_tools(body.tools),
+            tools=toolbox.tools,
             tool_choice=to_tool_choice(body.tool_choice),
             parallel_tool_calls=body.parallel_tool_calls,
-            top_logprobs=body.top_logprobs if body.logprobs else None,
-            reasoning_effort=body.reasoning_effort,
-            reasoning_budget=unless_default(body.reasoning_budget),
+            top_logprobs=body.top_logprobs if body.logprobs and not body.n_probs else None,
         )
     )
-    call = Call(request, FieldNames(renames | MESSAGE_RENAMES | TOOL_RENAMES))
-    return replies.generation(body, [call], ChatChoices(request.n or 1, with_logprobs=body.logprobs))
+    toolbox.check_choice(request.tool_choice)
+    switches = {name: switch for name in _SWITCHES if (switch := getattr(body, name))}
+    request.MergeFrom(to_reasoning(*switches.values(), effort=body.reasoning_effort, budget=body.reasoning_budget))
+    for name in "reasoning_effort", "reasoning_budget":
+        if switches and name not in body.model_fields_set:
+            renames[name] = next(iter(switches))
+
+    origins = conversation.origins(request.messages) | toolbox.origins
+    call = Call(request, FieldNames(renames | MESSAGE_RENAMES | TOOL_RENAMES, origins), body.ignored + toolbox.ignored)
+    return replies.generation(body, [call], ChatChoices(request.n or 1, with_logprobs=request.HasField("top_logprobs")))

@@ -34,7 +34,7 @@ class Echo(Enum):
 
 
 class CompletionLogprobs(TypedDict):
-    """With `echo`, the prompt's first token and an end-of-generation token have null for their probabilities."""
+    """With `echo`, the prompt's first token has null for its probabilities."""
 
     tokens: list[str]
     token_logprobs: list[float | None]
@@ -69,6 +69,9 @@ class CompletionChoices:
 
     def opening(self) -> list[Choice]:
         return []
+
+    def blank(self) -> Choice:
+        return {"index": 0, "text": "", "logprobs": None, "finish_reason": None}
 
     def piece(self, delta: pb.Delta) -> Choice | None:
         text, logprobs = self._content(delta.index, [delta])
@@ -124,7 +127,7 @@ class CompletionChoices:
         # Evaluation harnesses ask for one token and cut the last entry off. If an end-of-generation token
         # had no entry, they would cut the prompt's last token instead, and get a wrong score in silence.
         if self._echo is not Echo.OFF and len(delta.token_ids) > len(delta.logprobs):
-            self._add(index, pb.TokenLogprobs(), logprobs, is_scored=False)
+            self._add(index, delta.end_logprobs, logprobs, is_scored=delta.HasField("end_logprobs"))
 
     def _add(self, index: int, token: pb.TokenLogprobs, to: CompletionLogprobs, *, is_scored: bool = True) -> None:
         chosen = token.chosen
@@ -171,7 +174,7 @@ def translate_completion(value: dict[str, Any]) -> Generation:
     unsupported.refuse_unsupported(body.extras, unsupported.IN_COMPLETIONS)
     shared, renames = body.translate_options()
     if body.logprobs is not None:
-        shared.top_logprobs = body.logprobs
+        shared.top_logprobs, renames["top_logprobs"] = body.logprobs, "logprobs"
     if _LIMIT_NAMES.isdisjoint(body.model_fields_set) and not shared.HasField("response_format"):
         shared.max_tokens = DEFAULT_MAX_TOKENS
     if body.suffix:
@@ -185,16 +188,17 @@ def translate_completion(value: dict[str, Any]) -> Generation:
     if len(prompts) * shared.ByteSize() > MAX_MESSAGE_BYTES:
         message = "prompt has too many items for options of this size, which are sent with each. Send fewer at once."
         raise BadRequest(message, field="prompt", code="request_too_large")
-    renames["top_logprobs"] = "logprobs"
+    renames.setdefault("top_logprobs", "logprobs")
+    with_logprobs, ignored = shared.HasField("top_logprobs"), body.ignored
     calls = [
-        Call(_with_prompt(shared, prompt, field), FieldNames(renames | {"prompt|prompt_token_ids": field}))
+        Call(_with_prompt(shared, prompt, field), FieldNames(renames | {"prompt|prompt_token_ids": field}), ignored)
         for field, prompt in prompts.items()
     ]
     if echo is not Echo.OFF:
         for call in calls:
             _ask_for_prompt_tokens(call.request)
     texts = [text for call in calls for text in [_prompt_text(call.request)] * min(num_choices_each, MAX_CHOICES)]
-    return replies.generation(body, calls, CompletionChoices(texts, echo, with_logprobs=body.logprobs is not None))
+    return replies.generation(body, calls, CompletionChoices(texts, echo, with_logprobs=with_logprobs))
 
 
 def _echo(body: CompletionRequest, shared: pb.GenerateRequest) -> Echo:

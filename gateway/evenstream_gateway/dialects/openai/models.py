@@ -19,7 +19,7 @@ _TASK_NAMES: dict[Task | None, TaskName] = {
 
 
 class Model(TypedDict):
-    """`task` and `max_model_len` are null until the model has loaded once. `parent` is an adapter's base model."""
+    """`task`, `max_model_len` and `sees_images` are null until it has loaded once. `parent` is an adapter's base."""
 
     id: str
     object: Literal["model"]
@@ -30,6 +30,7 @@ class Model(TypedDict):
     aliases: list[str]
     parent: str | None
     asleep: bool
+    sees_images: bool | None
     type: Literal["model"]
     display_name: str
     created_at: datetime
@@ -60,6 +61,7 @@ def describe(offer: ServedModel) -> Model:
         aliases=offer.aliases,
         parent=offer.parent,
         asleep=all(replica.is_asleep for replica in offer.replicas),
+        sees_images=offer.info.sees_images if offer.info else None,
         type="model",
         display_name=offer.name,
         created_at=_STARTED,

@@ -4,15 +4,20 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from evenstream.errors import BadRequest
-from evenstream.limits import MAX_STOPS
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_gateway.http.validation import Int32, Items, Shape, at_most, kind_of
-from evenstream_gateway.translate import formats, mistakes
+from evenstream_gateway.http.validation import Int32, Label, Shape, kind_of
+from evenstream_gateway.translate import formats, mistakes, unsupported
 from evenstream_gateway.translate.formats import FIELD, Format, ResponseFormat
-from evenstream_gateway.translate.options import LLAMA_CPP_DEFAULT, PRIORITY_BY_TIER, CommonOptions, unless_default
+from evenstream_gateway.translate.options import (
+    LLAMA_CPP_DEFAULT,
+    PRIORITY_BY_TIER,
+    CommonOptions,
+    Stops,
+    unless_default,
+)
 
 _KIND_BY_KEY = {
     "grammar": "grammar",
@@ -24,6 +29,7 @@ _KIND_BY_KEY = {
 }
 _STRUCTURED_OUTPUTS = "structured_outputs"
 _LOOKALIKES = (FIELD, "response_schema", "output_format", "format", "schema", "regex", "ebnf", _STRUCTURED_OUTPUTS)
+_BAN = -100
 _UNSET: tuple[object, ...] = (None, "", [], {}, False)
 
 
@@ -84,15 +90,10 @@ def _translate(field: str, kind: str, value: Any) -> Format:
     raise BadRequest(message, field=field, code="unsupported_parameter")
 
 
-def _as_stops(stop: object) -> object:
-    """An empty stop is how some wrappers say "none"."""
-    stops = [stop] if isinstance(stop, str) else stop
-    return [text for text in stops if text not in ("", None)] if isinstance(stops, list) else stops
-
-
 def _as_biases(biases: object) -> object:
-    if biases == []:  # PHP and Lua cannot tell an empty object from an empty array.
-        return {}
+    """llama-server also takes pairs, in which `false` bans the token."""
+    if isinstance(biases, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in biases):
+        biases = {str(token): _BAN if bias is False else bias for token, bias in biases}
     for key in biases if isinstance(biases, dict) else ():
         if not (key.isascii() and key.isdigit() and len(key) < 10):
             raise ValueError(f"has the key {key[:50]!r}, which is not a token id. /tokenize gives them")
@@ -100,32 +101,40 @@ def _as_biases(biases: object) -> object:
 
 
 class StreamOptions(Shape):
+    model_config = ConfigDict(extra="allow")
+
     include_usage: bool = False
 
 
 class Options(CommonOptions):
     stream_options: StreamOptions = StreamOptions()
 
-    max_completion_tokens: Int32 | None = Field(None, description="Most tokens for each choice.")
+    max_completion_tokens: Int32 | None = Field(None, description="Most tokens for each choice. -1 means no limit.")
     max_tokens: Int32 | None = Field(None, description="The same as `max_completion_tokens`.")
-    n_predict: Int32 | None = Field(None, description="The same as `max_completion_tokens`; -1 means no limit.")
+    n_predict: Int32 | None = Field(None, description="The same as `max_completion_tokens`.")
     n: Int32 | None = None
-    stop: Annotated[
-        Items[str], at_most(MAX_STOPS), BeforeValidator(_as_stops, json_schema_input_type=str | list[str])
-    ] = Field(default_factory=list)
+    stop: Stops = Field(default_factory=list)
     repeat_penalty: float | None = Field(None, description="The same as `repetition_penalty`.")
     logit_bias: Annotated[dict[str, float], Field(fail_fast=True), BeforeValidator(_as_biases)] = Field(
         default_factory=dict
     )
 
     response_format: ResponseFormat = None
+    n_probs: Int32 = Field(0, description="Give `logprobs` with this many likeliest tokens.")
+    truncate_prompt_tokens: Int32 | None = Field(None, description="Keep this many last tokens; -1 keeps what fits.")
+    return_progress: bool = Field(False, description="A stream gets chunks with `prompt_progress`.")
 
     service_tier: Literal["auto", "default", "scale", "flex", "priority", "fast"] = Field(
         "auto", description="`flex` is low priority; `priority` and `fast` are high."
     )
-    prompt_cache_key: str = Field("", description="Requests with the same key go to the same replica.")
+    prompt_cache_key: Label = Field("", description="Requests with the same key go to the same replica.")
     user: str = Field("", description="The end user. Waiting requests take turns by API key, then by user.")
     safety_identifier: str = Field("", description="The same as `user`.")
+
+    @property
+    def ignored(self) -> list[str]:
+        keys = unsupported.ignored_keys(self, but=(*_KIND_BY_KEY, _STRUCTURED_OUTPUTS))
+        return [*keys, "return_progress"] if self.return_progress and not self.stream else keys
 
     def translate_options(self) -> tuple[pb.GenerateRequest, dict[str, str]]:
         """The request so far, and the renames from its fields to those that the caller used."""
@@ -139,7 +148,9 @@ class Options(CommonOptions):
             raise BadRequest(message, field="repeat_last_n", code="unsupported_parameter")
 
         request = self.to_request(
-            max_tokens=unless_default(limit) if limit_name == "n_predict" else limit,
+            max_tokens=unless_default(limit),
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            top_logprobs=self.n_probs or None,
             n=self.n,
             stop=self.stop,
             repetition_penalty=penalty,
@@ -150,6 +161,8 @@ class Options(CommonOptions):
         for token, bias in self.logit_bias.items():  # One by one: given a whole map, protobuf would keep the GIL.
             request.logit_bias[int(token)] = bias
         renames = {"max_tokens": limit_name, "repetition_penalty": penalty_name, "user": user_name}
+        if self.n_probs:
+            renames["top_logprobs"] = "n_probs"
         return request, renames | answer_format.renames
 
     def _name_in_use(self, *synonyms: str) -> str:

@@ -4,7 +4,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Protocol
+from typing import ClassVar, NotRequired, Protocol
 
 from pydantic_core import to_json
 from typing_extensions import TypedDict
@@ -34,12 +34,27 @@ class Usage(TypedDict):
     completion_tokens_details: CompletionTokensDetails
 
 
+class Timings(TypedDict):
+    """llama-server's, for the choice that ended last. The prompt's figures leave out what was cached."""
+
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
+
+
 class Envelope(TypedDict):
     id: str
     object: str
     created: int
     model: str
     system_fingerprint: str
+    timings: NotRequired[Timings]
 
 
 class Choices(Protocol):
@@ -50,6 +65,9 @@ class Choices(Protocol):
     chunk_object_name: ClassVar[str]
 
     def opening(self) -> Sequence[Choice]: ...
+
+    def blank(self) -> Choice:
+        """A piece that adds nothing."""
 
     def piece(self, delta: pb.Delta) -> Choice | None: ...
 
@@ -64,8 +82,10 @@ class Choices(Protocol):
 def generation(options: Options, calls: Sequence[Call], choices: Choices) -> Generation:
     if not options.stream:
         return Generation(options.model, calls, PlainWriter(choices), None)
-    writer = StreamWriter(choices, include_usage=options.stream_options.include_usage)
-    return Generation(options.model, calls, writer, writer)
+    writer = StreamWriter(
+        choices, include_usage=options.stream_options.include_usage, with_progress=options.return_progress
+    )
+    return Generation(options.model, calls, writer, writer, writer.progress if options.return_progress else None)
 
 
 class PlainWriter:
@@ -84,6 +104,8 @@ class PlainWriter:
 
     def finished(self, finished: pb.Finished) -> bytes:
         self._done[finished.index] = self._choices.whole(self._deltas.pop(finished.index, []), finished)
+        if finished.HasField("timings"):
+            self._envelope["timings"] = _timings(finished)
         return b""
 
     def end(self, usage: pb.Usage) -> bytes:
@@ -92,23 +114,45 @@ class PlainWriter:
 
 
 class StreamWriter:
-    def __init__(self, choices: Choices, *, include_usage: bool) -> None:
+    def __init__(self, choices: Choices, *, include_usage: bool, with_progress: bool = False) -> None:
         self._choices = choices
         self._include_usage = include_usage
         self._tail = b'],"usage":null}\n\n' if include_usage else b"]}\n\n"
+        self._owes_progress = with_progress
 
     def start(self, accepted: pb.Accepted) -> bytes:
         self._envelope = _envelope(self._choices.id_prefix, self._choices.chunk_object_name, accepted)
         self._head = b'data: %b,"choices":[' % _ascii_json(self._envelope)[:-1]  # Written once, not for each chunk.
+        self._num_prompt_tokens, self._started = accepted.prompt_tokens, time.monotonic()
         # With nothing to say yet, a comment still takes the status to the client.
         return b"".join(map(self._chunk, self._choices.opening())) or self.keep_alive()
 
     def delta(self, delta: pb.Delta) -> bytes:
         choice = self._choices.piece(delta)
-        return self._chunk(choice) if choice else b""
+        data = self._chunk(choice) if choice else b""
+        if self._owes_progress:  # The first token tells that all is read.
+            whole = pb.Progress(prompt_tokens_read=self._num_prompt_tokens, cached_tokens=delta.cached_tokens)
+            data, self._owes_progress = self.progress(whole) + data, False
+        return data
+
+    def progress(self, progress: pb.Progress) -> bytes:
+        if not self._owes_progress:
+            return b""
+        report = {
+            "total": self._num_prompt_tokens,
+            "cache": progress.cached_tokens,
+            "processed": progress.prompt_tokens_read,
+            "time_ms": round((time.monotonic() - self._started) * 1000),
+        }
+        return self._chunk_with(self._choices.blank(), prompt_progress=report)
 
     def finished(self, finished: pb.Finished) -> bytes:
-        return self._chunk(self._choices.closing(finished))
+        choice = self._choices.closing(finished)
+        return (
+            self._chunk_with(choice, timings=_timings(finished))
+            if finished.HasField("timings")
+            else self._chunk(choice)
+        )
 
     def end(self, usage: pb.Usage) -> bytes:
         last = {**self._envelope, "choices": [], "usage": _usage(self._choices.billed(usage))}
@@ -122,6 +166,10 @@ class StreamWriter:
 
     def _chunk(self, choice: Choice) -> bytes:
         return self._head + _ascii_json(choice) + self._tail
+
+    def _chunk_with(self, choice: Choice, **extras: object) -> bytes:
+        usage = {"usage": None} if self._include_usage else {}
+        return _event({**self._envelope, "choices": [choice], **usage, **extras})
 
 
 def _event(value: object) -> bytes:
@@ -150,4 +198,22 @@ def _usage(usage: pb.Usage) -> Usage:
         total_tokens=usage.prompt_tokens + usage.completion_tokens,
         prompt_tokens_details={"cached_tokens": usage.cached_tokens},
         completion_tokens_details={"reasoning_tokens": usage.reasoning_tokens},
+    )
+
+
+def _timings(finished: pb.Finished) -> Timings:
+    usage, times = finished.usage, finished.timings
+    num_computed = usage.prompt_tokens - usage.cached_tokens
+    prompt_ms_each = times.prompt_ms / max(num_computed, 1)
+    predicted_ms_each = times.generation_ms / max(usage.completion_tokens - 1, 1)  # It runs from the first token.
+    return Timings(
+        cache_n=usage.cached_tokens,
+        prompt_n=num_computed,
+        prompt_ms=times.prompt_ms,
+        prompt_per_token_ms=prompt_ms_each,
+        prompt_per_second=prompt_ms_each and 1000 / prompt_ms_each,
+        predicted_n=usage.completion_tokens,
+        predicted_ms=times.generation_ms,
+        predicted_per_token_ms=predicted_ms_each,
+        predicted_per_second=predicted_ms_each and 1000 / predicted_ms_each,
     )

@@ -1,6 +1,9 @@
 """The routes of the Responses API."""
 
+import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -9,8 +12,10 @@ from typing_extensions import TypedDict
 
 from evenstream.errors import BadRequest, NotFound
 from evenstream.v1 import inference_pb2 as pb
-from evenstream_gateway.dialects.responses.reply import Keep, ResponseObject, ResponseWriter
-from evenstream_gateway.dialects.responses.request import ResponseRequest, Translation, translate
+from evenstream_gateway.dialects.responses import references
+from evenstream_gateway.dialects.responses.objects import ResponseObject
+from evenstream_gateway.dialects.responses.reply import Keep, ResponseWriter
+from evenstream_gateway.dialects.responses.request import ResponseRequest, Translation, translate, translate_checked
 from evenstream_gateway.dialects.responses.store import Key, ResponseStore
 from evenstream_gateway.http.body import read_json
 from evenstream_gateway.http.exchange import Exchange
@@ -19,9 +24,13 @@ from evenstream_gateway.http.relay import Relay
 from evenstream_gateway.pipeline.generate import Generation
 from evenstream_gateway.pipeline.unary import count_prompt_tokens
 from evenstream_gateway.translate.errors import ERROR_RESPONSES
+from evenstream_gateway.translate.flat_formats import BySchema
 
 router = APIRouter(prefix="/v1/responses", tags=["Responses"], responses=ERROR_RESPONSES)
 
+_SPEC_HEADER = "openresponses-version"
+"""Where the Open Responses specification departs from OpenAI, it wins for a request with this header: a stream
+ends with `[DONE]`, and a schema is not repeated."""
 _OR_STREAM = or_stream(
     "With `stream`, typed events from `response.created` to `response.completed`, `.incomplete` or `.failed`."
 )
@@ -42,25 +51,26 @@ class DeletedResponse(TypedDict):
 async def create_response(request: Request) -> Relay:
     """Answers `input`, after the conversation of `previous_response_id` if there is one."""
     exchange = Exchange.of(request.scope)
-    translation = await read_json(request, translate)
-    body, conversation = translation.body, _conversation(request, translation)
+    translation, conversation = await _read(request)
+    store = _store(request)
 
     def keep(response: ResponseObject, answer: pb.Message) -> bool:
-        response_json = to_json(response, by_alias=True)
-        return _store(request).put(_key(request, response["id"]), response_json, [*conversation, answer])
+        return store.put(_key(request, response["id"]), to_json(response, by_alias=True), [*conversation, answer])
 
-    exchange.affinity_key = body.prompt_cache_key
-    return _generation(translation, conversation, keep if body.store else None).response(exchange)
+    exchange.affinity_key = translation.body.prompt_cache_key
+    writer = _writer(translation, keep if translation.body.store else None, to_spec=_SPEC_HEADER in exchange.headers)
+    generation = _generation(translation, conversation, writer)
+    return replace(generation, before_end=partial(store.save, _key(request, writer.response_id))).response(exchange)
 
 
 @router.post("/input_tokens", response_model=InputTokens, openapi_extra=takes(ResponseRequest))
 async def count_input_tokens(request: Request) -> Relay:
     """Counts the prompt of such a request."""
-    translation = await read_json(request, translate)
-    call = translation.call(_conversation(request, translation))
+    translation, conversation = await _read(request)
+    call = translation.call(conversation)
 
-    async def work(_: Relay) -> bytes:
-        count = await count_prompt_tokens(Exchange.of(request.scope), translation.body.model, call)
+    async def work(relay: Relay) -> bytes:
+        count = await count_prompt_tokens(Exchange.of(request.scope), translation.body.model, call, relay)
         return to_json(InputTokens(object="response.input_tokens", input_tokens=count))
 
     return Relay(work)
@@ -72,7 +82,7 @@ async def retrieve_response(request: Request, response_id: str) -> Response:
     if request.query_params.get("stream", "false").lower() != "false":
         message = "stream is not supported: a response's events are not stored. Leave it out."
         raise BadRequest(message, field="stream", code="unsupported_parameter")
-    if (stored := _store(request).get(_key(request, response_id))) is None:
+    if (stored := await _store(request).load(_key(request, response_id))) is None:
         raise NotFound(_not_stored(response_id), code="response_not_found")
     return Response(stored.response_json, media_type="application/json")
 
@@ -80,7 +90,7 @@ async def retrieve_response(request: Request, response_id: str) -> Response:
 @router.delete("/{response_id}")
 async def delete_response(request: Request, response_id: str) -> DeletedResponse:
     """Forgets a response. Those that continued it keep their own copies of the conversation."""
-    if not _store(request).delete(_key(request, response_id)):
+    if not await _store(request).remove(_key(request, response_id)):
         raise NotFound(_not_stored(response_id), code="response_not_found")
     return DeletedResponse(id=response_id, object="response", deleted=True)
 
@@ -91,22 +101,51 @@ def translate_unstored(value: dict[str, Any]) -> Generation:
     if translation.body.previous_response_id:
         message = "previous_response_id cannot be used here. Send the whole conversation as input."
         raise BadRequest(message, field="previous_response_id", code="unsupported_parameter")
-    return _generation(translation, translation.input, None)
+    return _generation(translation, translation.input, _writer(translation, None))
 
 
-def _generation(translation: Translation, conversation: Sequence[pb.Message], keep: Keep | None) -> Generation:
+def _writer(translation: Translation, keep: Keep | None, *, to_spec: bool = False) -> ResponseWriter:
+    body, echo = translation.body, translation.echo
+    if to_spec and isinstance(answer_format := echo["text"]["format"], BySchema):
+        echo = {**echo, "text": {"format": answer_format.model_copy(update={"schema_": None})}}
+    return ResponseWriter(
+        echo,
+        keep,
+        streams=body.stream,
+        callees=translation.callees,
+        packs_reasoning=body.wants_packed_reasoning,
+        sends_done=to_spec,
+    )
+
+
+def _generation(translation: Translation, conversation: Sequence[pb.Message], writer: ResponseWriter) -> Generation:
     body = translation.body
-    writer = ResponseWriter(translation.echo, keep, streams=body.stream)
     return Generation(body.model, [translation.call(conversation)], writer, writer if body.stream else None)
 
 
-def _conversation(request: Request, translation: Translation) -> Sequence[pb.Message]:
+async def _read(request: Request) -> tuple[Translation, Sequence[pb.Message]]:
+    """The request, and its conversation with whatever it takes from the store."""
+    translation = await read_json(request, _translate_unless_it_refers)
+    if isinstance(body := translation, ResponseRequest):
+        found = {}
+        for response_id in references.responses_named_in(body.input):
+            if not (stored := await _store(request).load(_key(request, response_id))):
+                break  # The request fails anyway.
+            found[response_id] = stored.response_json
+        body.input = await asyncio.to_thread(references.resolved, body.input, found)
+        translation = await asyncio.to_thread(translate_checked, body)
+    assert isinstance(translation, Translation)
     if not (previous_id := translation.body.previous_response_id):
-        return translation.input
-    if (previous := _store(request).get(_key(request, previous_id))) is None:
+        return translation, translation.input
+    if (previous := await _store(request).load(_key(request, previous_id))) is None:
         message = f"previous_response_id: {_not_stored(previous_id)} Send the whole conversation as input."
         raise BadRequest(message, field="previous_response_id", code="previous_response_not_found")
-    return [*previous.conversation, *translation.input]
+    return translation, [*previous.conversation, *translation.input]
+
+
+def _translate_unless_it_refers(value: dict[str, Any]) -> Translation | ResponseRequest:
+    body = ResponseRequest.check(value)
+    return body if references.responses_named_in(body.input) else translate_checked(body)
 
 
 def _store(request: Request) -> ResponseStore:

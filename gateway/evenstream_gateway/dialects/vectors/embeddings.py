@@ -1,15 +1,12 @@
 """An embeddings request in OpenAI's form, and its reply."""
 
-import asyncio
 import base64
-import io
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
-from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from evenstream.errors import BadRequest
@@ -20,6 +17,8 @@ from evenstream_gateway.http.validation import Int32, kind_of, unchecked
 from evenstream_gateway.pipeline.caller import NO_SINK, Caller, Sink
 from evenstream_gateway.pipeline.fields import FieldNames
 from evenstream_gateway.pipeline.unary import call_unary
+from evenstream_gateway.translate.rows import write_rows
+from evenstream_gateway.translate.unsupported import ignored_keys
 
 Encoding = Literal["float", "base64"]
 
@@ -27,8 +26,6 @@ _EXAMPLE: dict[str, Any] = {"input": ["A quiet pond.", "A loud street."]}
 _PARTS = r"(?:\.text|\.token_ids)?"
 _NAMES_FOR_ONE = FieldNames({rf"inputs(?:\[0\])?{_PARTS}": "input"})
 _NAMES_FOR_MANY = FieldNames({rf"inputs(\[\d+\]){_PARTS}": r"input\1", "inputs": "input"})
-_VALUES_AT_ONCE = 8192
-"""Written between two turns of the event loop. All of a large reply at once would stall running streams."""
 
 
 class EmbeddingRequest(Options):
@@ -70,15 +67,17 @@ class Embed:
 
 def translate_embeddings(value: dict[str, Any], *, takes_token_ids: bool) -> Embed:
     body = EmbeddingRequest.check_supported(value)
-    request = pb.EmbedRequest(dimensions=body.dimensions, truncate=body.truncate, user=body.user)
+    request = pb.EmbedRequest(
+        dimensions=body.dimensions, truncate=body.truncates, max_input_tokens=body.max_text_tokens, user=body.user
+    )
     if not isinstance(body.input, list) or not body.input or type(body.input[0]) is int:
         request.inputs.append(_to_input(body.input, "input", takes_token_ids))
-        return Embed(body.model, request, _NAMES_FOR_ONE, body.encoding_format)
+        return Embed(body.model, request, _NAMES_FOR_ONE, body.encoding_format, ignored_keys(body))
     if len(body.input) > MAX_INPUTS:
         raise BadRequest(f"input has {len(body.input)} items; the limit is {MAX_INPUTS}.", field="input")
     for index, item in enumerate(body.input):
         request.inputs.append(_to_input(item, f"input[{index}]", takes_token_ids))
-    return Embed(body.model, request, _NAMES_FOR_MANY, body.encoding_format)
+    return Embed(body.model, request, _NAMES_FOR_MANY, body.encoding_format, ignored_keys(body))
 
 
 def _to_input(item: object, field: str, takes_token_ids: bool) -> pb.EmbedInput:
@@ -102,17 +101,11 @@ def _to_input(item: object, field: str, takes_token_ids: bool) -> pb.EmbedInput:
 
 async def write_embeddings(reply: pb.EmbedResponse, encoding: Encoding) -> bytes:
     empty = EmbeddingList(object="list", model=reply.model, usage=usage_of(reply.prompt_tokens), data=[])
-    output = io.BytesIO()  # It hands over its bytes with no copy, which joining megabytes would make in one go.
-    output.write(to_json(empty).removesuffix(b"]}"))
-    num_values = 0
-    for index, vector in enumerate(reply.embeddings):
-        row = Embedding(object="embedding", index=index, embedding=_encode(vector, encoding))
-        output.writelines((b"," if index else b"", to_json(row)))
-        if (num_values := num_values + len(vector.values)) >= _VALUES_AT_ONCE:
-            num_values = 0
-            await asyncio.sleep(0)
-    output.write(b"]}")
-    return output.getvalue()
+    return await write_rows(
+        empty,
+        reply.embeddings,
+        lambda index, vector: Embedding(object="embedding", index=index, embedding=_encode(vector, encoding)),
+    )
 
 
 def _encode(vector: pb.Embedding, encoding: Encoding) -> list[float] | str:

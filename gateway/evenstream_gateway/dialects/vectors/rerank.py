@@ -1,10 +1,10 @@
-"""A rerank request in the form that Cohere and Jina share, and its reply."""
+"""A rerank request in the form that Cohere and Jina share, or in TEI's, and its reply."""
 
 import math
 import secrets
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from evenstream.errors import BadRequest
@@ -33,9 +33,16 @@ class RerankRequest(Options):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
     query: str
-    documents: Annotated[Items[_Text], at_most(MAX_INPUTS)]
+    documents: Annotated[Items[_Text], at_most(MAX_INPUTS)] = Field(
+        validation_alias=AliasChoices("documents", "texts"), description="Sent as `texts`, the reply is in TEI's form."
+    )
     top_n: Int32 | None = Field(None, description="Give only this many of the best. Default: all.")
-    return_documents: bool = Field(False, description="Give each result its document's text.")
+    return_documents: bool = Field(
+        False,
+        validation_alias=AliasChoices("return_documents", "return_text"),
+        description="Give each result its document's text.",
+    )
+    raw_scores: bool = Field(False, description="Give the model's own scores, which have no bounds.")
 
 
 class RerankResult(TypedDict):
@@ -54,18 +61,32 @@ class Ranking(TypedDict):
     results: list[RerankResult]
 
 
+def documents_field(value: dict[str, Any]) -> str:
+    return "texts" if value.get("documents") is None else "documents"
+
+
 def translate_rerank(value: dict[str, Any]) -> tuple[RerankRequest, pb.RerankRequest]:
     body = RerankRequest.check_supported(value)
     if not body.documents:
-        raise BadRequest("documents is empty. Give at least one.", field="documents")
+        field = documents_field(value)
+        raise BadRequest(f"{field} is empty. Give at least one.", field=field)
     if body.top_n is not None and body.top_n < 1:
         raise BadRequest(f"top_n is {body.top_n}; it must be at least 1. Leave it out to get all.", field="top_n")
-    return body, pb.RerankRequest(query=body.query, documents=body.documents, truncate=body.truncate, user=body.user)
+    return body, pb.RerankRequest(
+        query=body.query,
+        documents=body.documents,
+        truncate=body.truncates,
+        max_document_tokens=body.max_text_tokens,
+        user=body.user,
+    )
 
 
 def ranking(body: RerankRequest, reply: pb.RerankResponse) -> Ranking:
     best_first = sorted(enumerate(reply.scores), key=lambda item: -item[1])[: body.top_n]
-    results = [RerankResult(index=index, relevance_score=_sigmoid(score)) for index, score in best_first]
+    results = [
+        RerankResult(index=index, relevance_score=score if body.raw_scores else _sigmoid(score))
+        for index, score in best_first
+    ]
     if body.return_documents:
         for result in results:
             result["document"] = RerankDocument(text=body.documents[result["index"]])
@@ -76,6 +97,12 @@ def ranking(body: RerankRequest, reply: pb.RerankResponse) -> Ranking:
         usage=usage_of(reply.prompt_tokens),
         results=results,
     )
+
+
+def in_teis_form(whole: Ranking) -> list[dict[str, object]]:
+    return [
+        {"index": one["index"], "score": one["relevance_score"], **one.get("document", {})} for one in whole["results"]
+    ]
 
 
 def _sigmoid(score: float) -> float:

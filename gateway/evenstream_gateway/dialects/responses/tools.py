@@ -1,0 +1,205 @@
+"""A request's tools: functions, tools that take text, and namespaces of both. The model sees one flat list."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from evenstream.errors import BadRequest
+from evenstream.limits import MAX_TOOLS
+from evenstream.v1 import inference_pb2 as pb
+from evenstream_gateway.http.body import mend_surrogates
+from evenstream_gateway.http.validation import Items, Label, Shape, at_most, by_type, unchecked
+from evenstream_gateway.translate import mistakes
+from evenstream_gateway.translate.tools import MODES, Toolbox, ToolLayout
+
+RENAMES = {r"(tools\[\d+\])\.text_input(\.(lark|regex))?": r"\1.format.definition", r"tool_choice\.mode": "tool_choice"}
+
+_LAYOUT = ToolLayout("function", "parameters")
+_TEXT_TOOL_SLIPS = ("format", "grammar", "definition", "parameters", "input_schema", "custom")
+_INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+_WHOLE_CHARS = re.compile(
+    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?!d[89ab])[0-9a-f]{4}|\\u[0-9a-f]{4}(?:\\u[0-9a-f]{4}|(?=[^\\]|\\[^u])))*', re.I
+)
+"""Of a JSON string: up to its end, or to an escape or a surrogate pair that is not yet whole."""
+
+
+class FunctionTool(Shape):
+    type: Literal["function"] = "function"
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = Field(False, description="Refuse the request if a keyword cannot be enforced.")
+
+    def translate(self, field: str) -> pb.Tool:
+        return _LAYOUT.translate(0, self.parameters, field=field, description=self.description, strict=self.strict)
+
+
+class FreeText(Shape):
+    type: Literal["text"] = "text"
+
+
+class Grammar(Shape):
+    type: Literal["grammar"]
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class TextTool(Shape):
+    type: Literal["custom"]
+    name: str
+    description: str | None = None
+    format: Annotated[
+        FreeText | Grammar, by_type({"text": FreeText, "grammar": Grammar}, default="grammar", otherwise="Use grammar")
+    ] = FreeText()
+
+    def translate(self, field: str) -> pb.Tool:
+        grammar = {self.format.syntax: self.format.definition} if isinstance(self.format, Grammar) else {}
+        return pb.Tool(description=self.description or "", text_input=pb.TextInput(**grammar))
+
+
+class Namespace(Shape):
+    type: Literal["namespace"]
+    name: Label
+    description: str = ""
+    tools: Annotated[list[Annotated[Any, unchecked(FunctionTool | TextTool)]], at_most(MAX_TOOLS)]
+
+
+class FunctionChoice(Shape):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = Field(default=None, exclude_if=lambda value: value is None)
+
+
+class AllowedTools(Shape):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "none", "required"] = "auto"
+    tools: Annotated[Items[dict[str, Any]], at_most(MAX_TOOLS)]
+
+
+AnyTool = FunctionTool | TextTool | Namespace
+Choice = Literal["auto", "none", "required"] | FunctionChoice | AllowedTools
+UncheckedTools = Annotated[list[Annotated[Any, unchecked(AnyTool)]], at_most(MAX_TOOLS)]
+UncheckedChoice = Annotated[Any, unchecked(Choice)]
+
+
+class Callee(NamedTuple):
+    """How the caller knows a tool."""
+
+    name: str
+    namespace: str | None = None
+    takes_text: bool = False
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+class FlatTools(Toolbox):
+    def __init__(self, values: Mapping[str, object], choice: Choice = "auto") -> None:
+        """`values` are by field. Tools that `choice` does not allow are not shown."""
+        super().__init__()
+        self.callees: dict[str, Callee] = {}
+        self.echo: list[AnyTool] = []
+        self._allowed = {str(one.get("name")) for one in choice.tools} if isinstance(choice, AllowedTools) else None
+        for field, value in values.items():
+            if not self.leave_out_if_hosted(value, field):
+                self.echo.append(self._take(value, field))
+
+    def choose(self, choice: Choice) -> pb.ToolChoice:
+        result = to_tool_choice(choice)
+        namesakes = [flat for flat, callee in self.callees.items() if callee.name == result.name]
+        if result.name not in self.callees and len(namesakes) == 1:
+            result.name = namesakes[0]
+        self.check_choice(result)
+        return result
+
+    def _take(self, value: object, field: str) -> AnyTool:
+        if not (isinstance(value, dict) and value.get("type") == "namespace"):
+            return self._take_member(value, field, None)
+        namespace = Namespace.check(value, at=(field,))
+        first = len(self.tools)
+        members = enumerate(namespace.tools)
+        namespace.tools = [self._take_member(one, f"{field}.tools[{i}]", namespace.name) for i, one in members]
+        for tool in self.tools[first : first + 1]:  # Once is enough, and it may be pages long.
+            tool.description = f"{namespace.description}\n\n{tool.description}".strip()
+        return namespace
+
+    def _take_member(self, value: object, field: str, namespace: str | None) -> FunctionTool | TextTool:
+        if len(self.callees) >= MAX_TOOLS:
+            raise BadRequest(f"tools has over {MAX_TOOLS} tools in all, the limit.", field="tools")
+        member = _read_member(value, field)
+        tool = member.translate(field)
+        tool.name = flat_name(namespace, member.name)
+        if tool.name in self.callees:
+            raise BadRequest(f"{field}.name is that of an earlier tool. Give each its own.", field=f"{field}.name")
+        self.callees[tool.name] = Callee(member.name, namespace, isinstance(member, TextTool))
+        if self._allowed is None or not self._allowed.isdisjoint((member.name, namespace)):
+            self.add(tool, field)
+        return member
+
+
+def _read_member(value: object, field: str) -> FunctionTool | TextTool:
+    if isinstance(value, dict) and value.get("type") == "custom":
+        if key := mistakes.stray_key(mistakes.given_keys(value, field), TextTool.model_fields, _TEXT_TOOL_SLIPS):
+            message = f'{field}.{key} would have no effect: a custom tool takes text, bound only by its "format".'
+            raise BadRequest(message, field=f"{field}.{key}")
+        return TextTool.check(value, at=(field,))
+    _LAYOUT.check(value, 0, field=field)
+    return FunctionTool.check(value, at=(field,))
+
+
+def read_tool_choice(value: object) -> Choice:
+    match value:
+        case "auto" | "none" | "required":
+            return value
+        case {"type": "function" | "custom", "name": str(name)} if name:
+            return FunctionChoice.check(value, at=("tool_choice",))
+        case {"type": "allowed_tools"}:
+            return AllowedTools.check(value, at=("tool_choice",))
+        case {"function": {"name": str(name)}} | {"type": "tool" | "function", "name": str(name)} | str(name):
+            mode = "required" if value == "any" else mistakes.meant(value, MODES)
+            intended = mode or {"type": "function", "name": name or "NAME"}
+        case {"type": str(kind)} if kind not in ("function", "custom", *MODES):
+            message = f"tool_choice.type {kind[:50]!r} is not supported: no hosted tool runs here. Choose one you run."
+            raise BadRequest(message, field="tool_choice.type", code="unsupported_value")
+        case {"type": str(kind)} if kind in MODES:
+            intended = kind
+        case _:
+            intended = {"type": "function", "name": "NAME"}
+    problem = 'must be "auto", "none", "required" or a named function'
+    raise mistakes.correction("tool_choice", problem, "tool_choice", intended)
+
+
+def to_tool_choice(choice: Choice) -> pb.ToolChoice:
+    if isinstance(choice, FunctionChoice):
+        return pb.ToolChoice(name=flat_name(choice.namespace, choice.name))
+    return pb.ToolChoice(mode=MODES[choice if isinstance(choice, str) else choice.mode])
+
+
+class TextInputReader:
+    """Takes the text out of a text tool's arguments, `{"input": TEXT}`, as they come."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._has_begun = False
+
+    def feed(self, piece: str) -> str:
+        self._held += piece
+        if not self._has_begun and (start := _INPUT_START.match(self._held)):
+            self._held, self._has_begun = self._held[start.end() :], True
+        if not (self._has_begun and (whole := _WHOLE_CHARS.match(self._held))):
+            return ""
+        self._held = self._held[whole.end() :]
+        return str(mend_surrogates(json.loads(f'"{whole[0]}"', strict=False)))
+
+
+# Released names.
+def read_tools(values: Sequence[object]) -> list[AnyTool]:
+    return FlatTools({f"tools[{index}]": value for index, value in enumerate(values)}).echo
+
+
+def to_tools(tools: Sequence[AnyTool]) -> list[pb.Tool]:
+    return FlatTools({f"tools[{index}]": tool.model_dump() for index, tool in enumerate(tools)}).tools
