@@ -7,5 +7,10 @@ from evenstream_cli.flags import Values, load_settings, with_flags
 
 @with_flags(BackendSettings.model_fields)
 def backend(flags: Values) -> None:
-    """Serve one model over gRPC."""
+    """Serve one model over gRPC.
+
+    \b
+    Example:
+      evenstream backend --model model.gguf --grpc-port 50052
+    """
     run_backend(load_settings(BackendSettings, flags), "backend")

@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, SettingsError
 
 from evenstream.errors import StartupError
+from evenstream_cli.subjects import by_subject
 
 Values = dict[str, Any]
 Settings = TypeVar("Settings", bound=BaseSettings)
@@ -36,7 +37,9 @@ def with_flags(fields: Mapping[str, FieldInfo]) -> Callable[[Callable[[Values], 
             run({name: value for name, value in flags.items() if value is not None})
 
         command.__doc__ = f"{inspect.getdoc(run)}\n\nEach flag is also EVENSTREAM_<NAME> in the environment."
-        command.__dict__["__signature__"] = inspect.Signature([_parameter(*item) for item in fields.items()])
+        command.__dict__["__signature__"] = inspect.Signature(
+            [_parameter(*item) for item in by_subject(fields).items()]
+        )
         return command
 
     return decorate

@@ -11,6 +11,7 @@ import typer
 
 from evenstream.errors import StartupError
 from evenstream_cli.logs import report_failure
+from evenstream_cli.subjects import GroupedHelp
 
 COMMANDS = {
     "serve": ("evenstream_cli.serve.command", "serve"),
@@ -27,6 +28,7 @@ COMMANDS = {
     "models": ("evenstream_cli.models", "app"),
     "bench": ("evenstream_cli.bench.command", "bench"),
 }
+_SERVERS = ("serve", "backend", "gateway")
 _USAGE_EXIT_CODE = 2
 
 
@@ -59,7 +61,7 @@ def build_app(names: Iterable[str]) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=GroupedHelp if name in _SERVERS else None)(command)
     return app
 
 
@@ -74,4 +76,10 @@ def _program(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """An LLM server for people who share one model among many callers."""
+    """An LLM server for people who share one model among many callers.
+
+    \b
+    Example:
+      evenstream serve --model HuggingFaceTB/SmolLM2-1.7B-Instruct
+      evenstream chat "Name a river."
+    """

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from evenstream.errors import BadRequest, EvenstreamError, NotFound
 from evenstream.metadata import REQUEST_ID
-from evenstream_gateway.admin import page
+from evenstream_gateway.admin import docs, page
 from evenstream_gateway.batches.runner import BatchRunner
 from evenstream_gateway.dialects.responses.store import store_for
 from evenstream_gateway.http import access
@@ -45,6 +45,7 @@ _ROUTE_MODULES = (
     "batches.routes",
     "admin.usage",
     "admin.page",
+    "admin.docs",
     "admin.metrics",
     "admin.status",
     "admin.reload",
@@ -60,7 +61,7 @@ _DOCS_PATH, _OPENAPI_PATH = "/docs", "/openapi.json"
 
 def create_app(gateway: Gateway, batch_runner: BatchRunner | None = None) -> ASGIApp:
     """From the inside out. CORS lies outside the key check, because a browser's preflight carries no key."""
-    check_key = partial(access.check_key, open_paths=page.FILES)
+    check_key = partial(access.check_key, open_paths={*page.FILES, *docs.FILES, f"{_DOCS_PATH}/"})
     app: ASGIApp = Guard(_routes(gateway, batch_runner), [access.check_connection_count, check_key])
     app = CORSMiddleware(
         app,
@@ -74,7 +75,7 @@ def create_app(gateway: Gateway, batch_runner: BatchRunner | None = None) -> ASG
     app = Guard(app, [access.check_host, access.check_origin])
 
     error_bodies = {route.path: dialect.error_body for dialect in DIALECTS for route in _routes_of(dialect)}
-    paths = Paths({_DOCS_PATH, _OPENAPI_PATH, *(path for path in error_bodies if not path.startswith("/v1/"))})
+    paths = Paths({_OPENAPI_PATH, *(path for path in error_bodies if not path.startswith("/v1/"))})
     return Entrance(app, gateway, paths, error_bodies, DEFAULT_ERROR_BODY)
 
 
@@ -82,7 +83,7 @@ def _routes(gateway: Gateway, batch_runner: BatchRunner | None) -> DocumentedApp
     app = DocumentedApp(
         title="Evenstream",
         version=version("evenstream"),
-        docs_url=_DOCS_PATH,
+        docs_url=None,
         openapi_url=_OPENAPI_PATH,
         redoc_url=None,
         redirect_slashes=False,

@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -34,10 +35,15 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """The test fails if a script throws, or if the page does anything that its security policy forbids."""
+    """The test fails if a script throws, or if the page does anything that its security policy forbids.
+
+    Requests to any other host are blocked, and fail it too.
+    """
     faults = []
     with browser.new_context() as context:
         context.set_default_timeout(PATIENCE_MS)
+        outside = re.compile(r"^https?://(?!127\.0\.0\.1:)")
+        context.route(outside, lambda route: (faults.append(route.request.url), route.abort()))
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error.message))
         page.on("console", lambda line: faults.append(line.text) if "Content Security Policy" in line.text else None)

@@ -1,7 +1,10 @@
 """The page in Chromium, before scripted backends."""
 
+import asyncio
+import contextlib
 import json
 import re
+from datetime import UTC, datetime, timedelta
 
 from playwright.sync_api import expect
 
@@ -9,7 +12,7 @@ from evenstream.errors import BadRequest, Cancelled
 from evenstream.v1 import inference_pb2 as pb
 from tests.gateway.rig import ANSWER, eventually
 from tests.support.fake_backend import HOLD, accepted, delta, finished
-from tests.support.watched_backend import slot
+from tests.support.watched_backend import WatchedBackend, slot
 
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;</b>'
 
@@ -59,6 +62,9 @@ def test_names_ids_and_model_text_stay_text_and_fit_a_phone(rig, add_backend, pa
     expect(reply.get_by_role("alert")).to_have_text(MARKUP)
     assert page.locator("main img, main b").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 320
+    page.evaluate("scrollTo(0, 0)")
+    page.get_by_role("link", name="Skip to the chat").click()
+    expect(page.get_by_label("Message")).to_be_in_viewport()
 
 
 def test_a_chat_by_keyboard_keeps_its_turns_and_stops(rig, add_backend, page):
@@ -92,6 +98,10 @@ def test_a_wrong_schema_is_explained_and_the_message_kept(rig, add_backend, page
     schema.fill("{")
     say(page, "Hello")
     assert "not JSON" in schema.evaluate("field => field.validationMessage")
+    page.get_by_text("JSON schema and length").click()
+    expect(schema).to_be_hidden()
+    page.get_by_role("button", name="Send", exact=True).click()
+    expect(schema).to_be_focused()
     schema.fill('{"required": true}')
     expect(say(page, "Hello").get_by_role("alert")).to_have_text("required must be an array.")
     expect(page.get_by_label("Message")).to_have_value("Hello")
@@ -108,6 +118,7 @@ def test_the_key_is_asked_for_kept_out_of_urls_and_forgotten(rig, add_backend, p
     expect(page.get_by_role("alert")).to_contain_text("not one of this server's")
     page.keyboard.type("s3cret\n")
     expect(page.get_by_role("heading", name="fake-model")).to_be_visible()
+    expect(page.get_by_label("Message")).to_be_focused()
     page.reload()
     expect(say(page, "Hello")).to_contain_text(ANSWER)
     page.get_by_label("Cancel a request by its id").fill("nobody")
@@ -147,3 +158,170 @@ def test_polls_are_slower_when_idle_stop_when_hidden_and_outlast_the_gateway(rig
     expect(page.locator("#connection")).to_have_text(re.compile("No answer"))
     page.unroute("**/status")
     expect(page.locator("#connection")).to_have_text("Live")
+
+
+def test_a_double_click_on_cancel_spares_the_next_request_in_the_slot(rig, add_backend, page):
+    backend = add_backend(slots=[slot("writing", "first")])
+    page.goto(rig.start(backend).url)
+    page.get_by_role("button", name="Cancel first").click()
+    eventually(lambda: backend.cancels)
+    backend.slots = [slot("writing", "next")]
+    expect(page.get_by_role("button", name="Cancel next")).to_be_visible()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+
+    backend.slots = [slot("writing", "third")]
+    page.get_by_role("button", name="Cancel third").press("Enter")
+    expect(page.locator(".lanes .lane").first).to_be_focused()
+    assert [request_id for request_id, _ in backend.cancels] == ["first", "third"]
+
+
+def test_a_reply_that_lost_its_backend_says_so_and_the_gap_shows_the_wait(rig, add_backend, page):
+    backend = add_backend(slots=[slot("writing", "a")], scripts=[[accepted(), delta("One"), HOLD]])
+    page.goto(rig.start(backend).url)
+    expect(page.get_by_label("Model")).to_have_value("fake-model")
+    reply = say(page, "Hello")
+    expect(reply.locator(".answer")).to_have_text("One")
+
+    rig.do(backend.stop)
+    expect(reply).to_contain_text("The reply will go on")
+    expect(page.locator(".backend .callout")).to_have_text(re.compile(r"^The backend does not answer\. [\w ]+\.$"))
+    gap = page.locator(".figures dt + dd").nth(1)
+    expect(gap).to_have_text(re.compile(r"\d,\d{3} ms"))
+    add_backend(port=backend.port, scripts=[[accepted(), delta(", two"), finished()]], slots=[slot("writing", "a")])
+    expect(reply.locator(".answer")).to_have_text("One, two")
+    expect(reply).not_to_contain_text("will go on")
+    expect(page.get_by_label("Latest events")).to_contain_text("restarted")
+    expect(gap).not_to_have_text("87 ms")
+
+
+def test_two_like_models_can_be_told_apart_and_the_choice_is_kept(rig, add_backend, page):
+    names = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+    page.goto(rig.start(*(add_backend(name=name) for name in names), num_models=2).url)
+    picker = page.get_by_label("Model")
+    picker.select_option(names[1])
+    page.reload()
+    expect(picker).to_have_value(names[1])
+    expect(say(page, "Hello")).to_contain_text(names[1])
+    width = picker.bounding_box()["width"]
+    picker.evaluate("select => select.style.width = 'max-content'")
+    assert picker.bounding_box()["width"] <= width
+
+
+def test_a_reply_cancelled_by_id_is_kept_and_a_full_context_says_what_to_do(rig, add_backend, page):
+    too_long = BadRequest("Too long.", code="context_length_exceeded")
+    backend = add_backend(scripts=[[accepted(), delta("Once"), Cancelled("Cancelled.")], [too_long]])
+    page.goto(rig.start(backend).url)
+    expect(say(page, "Tell").get_by_role("alert")).to_have_text("Cancelled.")
+    expect(say(page, "Go on")).to_contain_text("Press Clear")
+    assert [message.content for message in backend.calls[1].request.messages] == ["Tell", "Once", "Go on"]
+
+
+def test_many_slots_the_pool_the_kernels_and_other_keys_work_are_shown(rig, add_backend, page):
+    def enrich(route):
+        reply = route.fetch().json()
+        reply["backends"][0]["status"]["model"]["kernels"] = "Stock kernels, as asked."
+        reply["backends"][0]["status"]["limits"] |= {"kv_pool_tokens": 8192, "kv_pool_used_tokens": 1200}
+        route.fulfill(json=reply)
+
+    page.route("**/status", enrich)
+    page.goto(rig.start(add_backend(slots=[slot("encoding", "a"), slot("writing"), *[slot("idle")] * 30])).url)
+    for text in "encoding an image", "writing for another key", "1,200 of 8,192 tokens", "Stock kernels, as asked.":
+        expect(page.locator(".backend")).to_contain_text(text)
+    expect(page.locator(".lanes .span.encoding")).to_have_count(1)
+    expect(page.locator(".lanes").get_by_role("button")).to_have_count(1)
+    assert page.locator(".lanes").bounding_box()["height"] < 900
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_images_go_with_a_message_from_a_file_or_a_paste(rig, add_backend, page):
+    page.goto(rig.start(add_backend()).url)
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add an image").click()
+    chooser.value.set_files([{"name": f"{n}.png", "mimeType": "image/png", "buffer": n.encode()} for n in "ab"])
+    expect(page.locator("#pictures img")).to_have_count(2)
+    page.get_by_label("Message").evaluate("""field => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File(["c"], "c.png", {type: "image/png"}));
+        field.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+    }""")
+    expect(page.locator("#pictures img")).to_have_count(3)
+    page.get_by_role("button", name="Remove the image").first.click()
+
+    expect(say(page, "What are these?")).to_contain_text(ANSWER)
+    (message,) = rig.backend.calls[0].request.messages
+    assert [part.text or part.image.data for part in message.parts] == [b"b", b"c", "What are these?"]
+    expect(page.locator("#pictures img")).to_have_count(0)
+
+
+def test_the_usage_chart_sums_each_key_and_day(rig, add_backend, page):
+    today = datetime.now(UTC).date()
+    counts = {"requests": 1, "cached_tokens": 10, "completion_tokens": 100}
+    used = [(0, "ana", 900), (1, "ana", 1900), (1, MARKUP, 1900)]
+    rows = [{"day": str(today - timedelta(age)), "key": key, "prompt_tokens": n, **counts} for age, key, n in used]
+    quota = {"tokens_per_day": 5000, "used": 1000}
+    page.route("**/usage?*", lambda route: route.fulfill(json={"data": rows, "quota": quota}))
+    page.goto(rig.start(add_backend()).url)
+    expect(page.locator("#usage-rows tr").first.locator("th, td")).to_have_text(["ana", "2", "2,800", "20", "200"])
+    expect(page.locator("#usage-rows th").last).to_have_text(MARKUP)
+    expect(page.locator("#usage-note")).to_contain_text("1,000 of 5,000")
+    assert page.locator("#usage-chart i").evaluate_all("all => all.map(i => i.style.height)") == ["50%", "50%", "25%"]
+
+
+def test_the_api_docs_need_no_other_host_and_ask_for_the_key(rig, page):
+    page.goto(rig.start(api_key=["s3cret"]).url + "/docs/")
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.type("s3cret\n")
+    page.get_by_text("/v1/models", exact=True).click()
+    page.get_by_role("button", name="Try it out").click()
+    page.get_by_role("button", name="Execute").click()
+    expect(page.locator(".live-responses-table")).to_contain_text("fake-model")
+
+
+class SmallContext(WatchedBackend):
+    async def GetStatus(self, request, context):
+        status = await super().GetStatus(request, context)
+        status.limits.max_context = 512
+        return status
+
+
+class Sleeper:
+    """A model that loads when the test says so."""
+
+    model = pb.ModelInfo(name="fake-model")
+    is_asleep, is_loading = True, False
+
+    def __init__(self):
+        self.loaded = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def awake(self):
+        self.is_loading = self.is_asleep
+        await self.loaded.wait()
+        self.is_asleep = self.is_loading = False
+        yield
+
+
+def test_a_lazy_model_says_that_it_loads_and_its_next_life_is_no_restart(rig, add_backend, page):
+    first, sleeper = add_backend(uptime_s=500), Sleeper()
+    rig.do(first.stop)
+    page.goto(rig.start(first, ready=False, on_demand={first.address: sleeper}).url)
+    state = page.locator(".backend .badge")
+    expect(state).to_have_text("Asleep until asked for")
+    expect(page.get_by_label("Model")).to_have_value("fake-model")
+    page.get_by_role("button", name="Send a long prompt beside it").click()
+    expect(state).to_have_text("Loading")
+
+    with page.expect_request(lambda request: "tokenize" in request.url and len(request.post_data) > 200) as long_text:
+        second = rig.add_backend(SmallContext, port=first.port, uptime_s=500)
+        rig.do(sleeper.loaded.set)
+    assert len(long_text.value.post_data_json["prompt"].split()) == 256
+    expect(state).to_have_text("Ready")
+
+    sleeper.is_asleep = True
+    rig.do(second.stop)
+    expect(page.locator(".figures dt + dd").last).to_have_text("\u2013")
+    add_backend(port=first.port)
+    sleeper.is_asleep = False
+    expect(state).to_have_text("Ready")
+    expect(page.locator(".backend")).not_to_contain_text("restarted")

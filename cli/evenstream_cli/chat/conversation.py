@@ -1,7 +1,7 @@
 """A conversation with a gateway, over its chat completions route."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,15 +25,16 @@ class Conversation:
         self._client = client
         self._options = options
         self._opening = [{"role": "system", "content": system}] if system else []
-        self._turns: list[dict[str, str]] = []
+        self._turns: list[dict[str, Any]] = []
         self.finish_reason: str | None = None
 
     def clear(self) -> None:
         self._turns.clear()
 
-    def say(self, text: str) -> Generator[Part, None, None]:
-        """Closing the generator hangs up, which stops the server's work, and keeps the answer so far."""
-        question = {"role": "user", "content": text}
+    def say(self, text: str, images: Sequence[str] = ()) -> Generator[Part, None, None]:
+        """`images` are data URLs. Closing the generator hangs up, which stops the work, and keeps the answer so far."""
+        parts = [*({"type": "image_url", "image_url": {"url": url}} for url in images), {"type": "text", "text": text}]
+        question = {"role": "user", "content": parts if images else text}
         answer = ""
         try:
             for part in self._reply([*self._opening, *self._turns, question]):
@@ -46,7 +47,7 @@ class Conversation:
             if answer:
                 self._turns += [question, {"role": "assistant", "content": answer}]
 
-    def _reply(self, messages: list[dict[str, str]]) -> Generator[Part, None, None]:
+    def _reply(self, messages: list[dict[str, Any]]) -> Generator[Part, None, None]:
         self.finish_reason = None
         body = self._options | {"messages": messages, "stream": True}
         try:

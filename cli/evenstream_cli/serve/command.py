@@ -9,7 +9,12 @@ from evenstream_cli.serve.settings import SERVE_FIELDS
 
 @with_flags(SERVE_FIELDS)
 def serve(flags: Values) -> None:
-    """Serve models over HTTP and gRPC, and restart a backend that crashes."""
+    """Serve models over HTTP and gRPC, and restart a backend that crashes.
+
+    \b
+    Example:
+      evenstream serve --model HuggingFaceTB/SmolLM2-1.7B-Instruct --max-context 8192
+    """
     plan = make_plan(flags)
     configure_logging(plan.gateway.log_level, "gateway", plan.gateway.log_format)
     for backend in plan.backends:

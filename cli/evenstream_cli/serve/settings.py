@@ -5,6 +5,7 @@ from pydantic_settings import BaseSettings
 
 from evenstream._shared.settings import Repeatable, SharedSettings
 from evenstream_backend.settings import STARTER_MODEL, BackendSettings
+from evenstream_cli.subjects import by_subject
 from evenstream_gateway.settings import GatewaySettings
 
 
@@ -34,12 +35,13 @@ class ServeSettings(LoadingSettings):
 # `serve` points its gateway at its own children.
 _WORKED_OUT = {"backend", "backend_replicas", "num_models", "backend_tls", "backend_ca", "backend_server_name"}
 
-SERVE_FIELDS = {
+_FIELDS = {
     name: field
     for kind in (ServeSettings, GatewaySettings, BackendSettings)
     for name, field in kind.model_fields.items()
     if name not in _WORKED_OUT
-} | ServeSettings.model_fields
+}
+SERVE_FIELDS = by_subject(_FIELDS | ServeSettings.model_fields)
 
 PER_MODEL_FIELDS = {*BackendSettings.model_fields, *LoadingSettings.model_fields} - SharedSettings.model_fields.keys()
 

@@ -12,6 +12,7 @@ _RATE_WINDOW_S = 3
 class Cell(Enum):
     """What a lane shows for one sample. Each has its own character, so that colour is never the only sign."""
 
+    ENCODING = "#", "yellow"
     READING = "▒", "yellow"
     WRITING = "█", "green"
     PAUSED = "=", "magenta"
@@ -23,6 +24,7 @@ class Cell(Enum):
 
 
 _CELL_BY_PHASE = {
+    pb.Slot.PHASE_ENCODING: Cell.ENCODING,
     pb.Slot.PHASE_READING: Cell.READING,
     pb.Slot.PHASE_WRITING: Cell.WRITING,
     pb.Slot.PHASE_PAUSED: Cell.PAUSED,

@@ -1,5 +1,6 @@
 """Draws the backends. What a server sent goes into `Text`, which reads no markup, with its control codes escaped."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from evenstream_cli.status.history import CELL_BY_INCIDENT, Cell, History, cell_
 from evenstream_cli.terminal import harmless
 
 _NUM_LISTED_INCIDENTS = 4
+_MAX_IDLE_LANES = 8
 _UNKNOWN = "-"
 
 
@@ -28,6 +30,8 @@ def _draw_backend(backend: Backend, history: History, with_timeline: bool) -> It
     if backend.problem and not backend.asleep:
         yield _plain(backend.problem, "yellow")
     if status := backend.status:
+        if status.model.kernels:
+            yield _plain(status.model.kernels, "dim")
         yield _figures(status, history)
         yield _lanes(status, history, with_timeline)
         if status.waiting_request_ids:
@@ -44,6 +48,8 @@ def _heading(backend: Backend) -> Text:
 
 
 def _state(backend: Backend) -> Text:
+    if backend.loading or backend.retiring:
+        return Text("loading" if backend.loading else "finishing its streams", "green")
     if backend.asleep:
         return Text("asleep until asked for", "green")
     if backend.status and backend.status.draining:
@@ -61,6 +67,8 @@ def _figures(status: pb.GetStatusResponse, history: History) -> Text:
         "queue": str(status.num_waiting),
         "cache hits": f"{status.totals.cached_tokens / num_prompt_tokens:.0%}" if num_prompt_tokens else _UNKNOWN,
     }
+    if status.limits.kv_pool_tokens:
+        figures["KV pool"] = f"{status.limits.kv_pool_used_tokens:,} of {status.limits.kv_pool_tokens:,}"
     return Text("   ").join(Text.assemble(f"{name} ", (value, "bold")) for name, value in figures.items())
 
 
@@ -68,7 +76,10 @@ def _lanes(status: pb.GetStatusResponse, history: History, with_timeline: bool) 
     rows = [
         (f"slot {index}", lane, _doing(slot), slot.request_id)
         for index, (slot, lane) in enumerate(zip(status.slots, history.slots, strict=True))
+        if len(status.slots) <= _MAX_IDLE_LANES or set(lane) - {Cell.IDLE, Cell.DOWN}
     ]
+    if num_left_out := len(status.slots) - len(rows):
+        rows.append(("", deque(), f"{num_left_out} slots idle", ""))
     rows.append(("queue", history.queue, f"{status.num_waiting} waiting", ""))
     # Fixed widths keep the timeline still. An id is never cut short, since it is there to be copied.
     timeline = [Column(ratio=1)] if with_timeline else []
@@ -83,6 +94,10 @@ def _doing(slot: pb.Slot) -> str:
     match cell := cell_of(slot):
         case Cell.IDLE:
             return f"idle, {slot.held_tokens:,} cached" if slot.held_tokens else "idle"
+        case _ if not slot.request_id:
+            return f"{cell.name.lower()} for another key"
+        case Cell.ENCODING:
+            return "encoding an image"
         case Cell.READING:  # A resumed request also reads back what it had written.
             return f"reading {slot.held_tokens:,} of {slot.prompt_tokens + slot.completion_tokens:,}"
         case _:

@@ -14,7 +14,7 @@ from evenstream_gateway.http.exchange import ErrorBody, Exchange, Gateway
 
 HEALTH_PATHS = frozenset({"/health", "/health/live"})
 
-_ROUTINE_PATHS = re.compile(r"/metrics|/status|/usage|/page/.*")
+_ROUTINE_PATHS = re.compile(r"/metrics|/status|/usage|/(page|docs)/.*")
 _SLASHES = re.compile(r"/{2,}")
 _VERSION_PREFIX = re.compile(r"^(/v1)+(?=/|$)")
 

@@ -4,15 +4,15 @@ const KEY_ITEM = "evenstream-api-key";
 
 let key = withStorage((storage) => storage.getItem(KEY_ITEM));
 
-export const hasKey = () => Boolean(key);
+export const getKey = () => key;
 
 export function setKey(value) {
   key = value;
   withStorage((storage) => storage.setItem(KEY_ITEM, value));
 }
 
-/** A browser that blocks storage throws on any use of it. The key then lasts until a reload. */
-function withStorage(use) {
+/** A browser that blocks storage throws on any use of it. What is set then lasts until a reload. */
+export function withStorage(use) {
   try {
     return use(sessionStorage);
   } catch {

@@ -6,6 +6,9 @@ import { History, WINDOW_MS, phaseOf } from "./history.js";
 import { Lane } from "./lane.js";
 
 const UNKNOWN = "–";
+const MAX_ROOMY_LANES = 12;
+const UNREACHABLE = /^The backend cannot be reached:.*/s;
+const UNREACHABLE_WORDS = "The backend does not answer. It may be loading or restarting.";
 const NUM_LISTED_EVENTS = 4;
 const EVENT_WORDS = { cancel: "Cancelled", resume: "Resumed", restart: "The backend restarted" };
 
@@ -28,10 +31,13 @@ export class BackendCard {
     const view = this.#view;
     this.#history.record(status, now, asleep);
     setBadge(view.state, ...stateOf(backend));
-    setText(view.problem, (!asleep && problem) || "");
+    view.problem.title = (!asleep && problem) || "";
+    setText(view.problem, view.problem.title.replace(UNREACHABLE, UNREACHABLE_WORDS));
     if (status || model) setText(view.name, status?.model.name ?? model);
     if (status) setText(view.facts, `${this.address} · context ${whole(status.limits.max_context)}`);
-    const figures = status ? figuresOf(status, this.#history) : {};
+    if (status) setText(view.engine, engineOf(status));
+    const gapMs = Math.max(status?.worst_gap_ms ?? 0, this.#history.stallMs(now));
+    const figures = { ...(status && figuresOf(status, this.#history)), gap: gapMs ? `${whole(gapMs)} ms` : null };
     for (const part of ["written", "read", "gap", "queue", "busy", "hits"]) setText(view[part], figures[part] ?? UNKNOWN);
     this.#showLanes(status, now);
     setChildren(view.waiters, status?.waiting_request_ids ?? [], waiter);
@@ -44,6 +50,7 @@ export class BackendCard {
     if (this.#slotLanes.length !== history.slots.length) {
       this.#slotLanes = history.slots.map((_, index) => new Lane(`Slot ${index}`));
       this.#view.lanes.replaceChildren(...this.#slotLanes.map((lane) => lane.root), this.#queueLane.root);
+      this.root.classList.toggle("crowded", history.slots.length > MAX_ROOMY_LANES);
     }
     const marked = history.events.filter((event) => event.requestId && event.at > now - WINDOW_MS);
     const eventsByLane = Map.groupBy(marked, (event) => history.laneOf(event));
@@ -60,19 +67,25 @@ export class BackendCard {
 }
 
 /** Its word, and whether all is well. */
-function stateOf({ ready, asleep, status }) {
+function stateOf({ ready, asleep, loading, retiring, status }) {
+  if (loading) return ["Loading", true];
+  if (retiring) return ["Finishing its streams", true];
   if (asleep) return ["Asleep until asked for", true];
   if (status?.draining) return ["Draining", false];
   return ready ? ["Ready", true] : ["Not ready", false];
 }
 
-function figuresOf({ slots, totals, num_waiting, worst_gap_ms }, history) {
+function engineOf({ model, limits }) {
+  const pool = limits.kv_pool_tokens && `KV pool: ${whole(limits.kv_pool_used_tokens)} of ${whole(limits.kv_pool_tokens)} tokens in use`;
+  return [pool, model.kernels].filter(Boolean).join(" · ");
+}
+
+function figuresOf({ slots, totals, num_waiting }, history) {
   const [written, read] = [history.perSecond("completion_tokens"), history.perSecond("prompt_tokens")];
   const numPromptTokens = totals.cached_tokens + totals.prompt_tokens;
   return {
     written: written === null ? null : written.toFixed(written > 0 && written < 10 ? 1 : 0),
     read: read === null ? null : `and ${whole(read)} read`,
-    gap: worst_gap_ms ? `${whole(worst_gap_ms)} ms` : null,
     queue: whole(num_waiting),
     busy: `${slots.filter((slot) => phaseOf(slot) !== "idle").length} of ${counted(slots.length, "slot")} busy`,
     hits: numPromptTokens ? `${whole((100 * totals.cached_tokens) / numPromptTokens)}%` : null,
@@ -82,6 +95,8 @@ function figuresOf({ slots, totals, num_waiting, worst_gap_ms }, history) {
 function doing(slot) {
   const phase = phaseOf(slot);
   if (phase === "idle") return slot.held_tokens ? `idle, ${whole(slot.held_tokens)} cached` : "idle";
+  if (!slot.request_id) return `${phase} for another key`;
+  if (phase === "encoding") return "encoding an image";
   if (phase !== "reading") return `${phase}, ${counted(slot.completion_tokens, "token")}`;
   // A resumed request also reads back what it had written.
   return `reading ${whole(slot.held_tokens)} of ${whole(slot.prompt_tokens + slot.completion_tokens)}`;

@@ -2,17 +2,19 @@
 
 import { call, explain } from "./api.js";
 import { byId, counted, setText, whole } from "./dom.js";
+import { contextOf } from "./models.js";
 import { GapMeter } from "./reply.js";
 
 /** Half of a large context would keep a CPU busy for many minutes. */
 const MAX_PROMPT_TOKENS = 4096;
 
 /** Sends a long prompt once `reply` flows, and reports that reply's worst gap while the prompt was under way. */
-export async function sendLongPromptBeside(reply, model, signal) {
+export async function sendLongPromptBeside(reply, signal) {
   const result = byId("beside-result");
   const say = (text) => setText(result, text);
   say("Waiting for the reply to start.");
   try {
+    const model = reply.model;
     const [prompt] = await Promise.all([longPrompt(model, signal), flowing(reply)]);
     signal.throwIfAborted();
     if (!reply.isRunning) return say("The reply ended before the long prompt could start. Ask for a longer one.");
@@ -28,7 +30,7 @@ export async function sendLongPromptBeside(reply, model, signal) {
     reply.addEventListener("piece", measure);
     result.ariaBusy = "true";
     try {
-      await call("v1/completions", { model: model.name, prompt, max_tokens: 1 }, signal);
+      await call("v1/completions", { model, prompt, max_tokens: 1 }, signal);
     } finally {
       reply.removeEventListener("piece", measure);
       result.ariaBusy = "false";
@@ -49,11 +51,12 @@ function meanwhile(reply, gaps) {
 }
 
 /** Token ids fit any tokenizer exactly. The numbers are random, so that no cache holds the prompt. */
-async function longPrompt({ name, maxContext }, signal) {
-  const numTokens = Math.min(MAX_PROMPT_TOKENS, Math.floor((maxContext || MAX_PROMPT_TOKENS) / 2));
+async function longPrompt(model, signal) {
+  const tokenize = (prompt) => call("tokenize", { model, prompt, add_special: true }, signal);
+  await tokenize("Wake up."); // Only a loaded model has a context size.
+  const numTokens = Math.min(MAX_PROMPT_TOKENS, Math.floor(((await contextOf(model, signal)) || MAX_PROMPT_TOKENS) / 2));
   const text = Array.from({ length: numTokens }, () => Math.floor(Math.random() * 1000)).join(" ");
-  const { tokens } = await call("tokenize", { model: name, prompt: text, add_special: true }, signal);
-  return tokens.slice(0, numTokens);
+  return (await tokenize(text)).tokens.slice(0, numTokens);
 }
 
 function flowing(reply) {

@@ -2,6 +2,7 @@
 
 import { sendLongPromptBeside } from "./beside.js";
 import { byId, element, onSubmit } from "./dom.js";
+import { Pictures, thumbnail } from "./pictures.js";
 import { Reply } from "./reply.js";
 
 const LONG_QUESTION = "Write a long story about a lighthouse keeper, in ten chapters.";
@@ -13,6 +14,7 @@ export class Chat {
   /** The AbortController of the long prompt, while there is one. */
   #beside = null;
   #transcript = byId("transcript");
+  #pictures = new Pictures();
   #isFollowing = true;
   #scrollTop = 0;
 
@@ -27,6 +29,14 @@ export class Chat {
     byId("schema").addEventListener("input", ({ target }) => target.setCustomValidity(""));
     byId("message").addEventListener("keydown", (event) => this.#onKey(event));
     this.#transcript.addEventListener("scroll", () => this.#onScroll());
+  }
+
+  /** Takes /status's `backends`, to say why a reply stands still. */
+  follow(backends) {
+    const own = backends.filter(({ model }) => model === this.#reply?.model);
+    if (!this.#reply || !own.length || own.some(({ ready }) => ready)) return;
+    const isAsleep = own.some(({ asleep }) => asleep);
+    this.#reply.explainPause(isAsleep ? "The model is loading." : "The backend is restarting. The reply will go on from here.");
   }
 
   #onKey(event) {
@@ -45,19 +55,26 @@ export class Chat {
   }
 
   async #send(text) {
-    const options = text && !this.#reply && readOptions();
+    const urls = this.#pictures.urls;
+    const options = (text || urls.length) && !this.#reply && readOptions();
     if (!options) return;
-    const [messages, question] = [this.#messages, { role: "user", content: text }];
+    const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+    const [messages, question] = [this.#messages, { role: "user", content: urls.length ? parts : text }];
     const reply = (this.#reply = new Reply());
     byId("message").value = "";
-    this.#transcript.append(element("p", "turn user", text), reply.root);
+    this.#pictures.urls = [];
+    this.#transcript.append(element("p", "turn user", ...urls.map(thumbnail), text), reply.root);
     this.#isFollowing = true;
-    reply.addEventListener("piece", () => this.#follow());
+    reply.addEventListener("piece", () => this.#showEnd());
     this.#refresh();
 
     await reply.run({ model: this.models.name, messages: [...messages, question], ...options });
-    if (reply.hasFailed) byId("message").value ||= text; // Ready to be sent again.
-    else if (reply.answer) messages.push(question, { role: "assistant", content: reply.answer });
+    if (reply.hasFailed) {
+      byId("message").value ||= text; // Ready to be sent again.
+      this.#pictures.urls = [...urls, ...this.#pictures.urls];
+    } else if (reply.answer) {
+      messages.push(question, { role: "assistant", content: reply.answer });
+    }
     this.#reply = null;
     this.#refresh();
   }
@@ -67,7 +84,7 @@ export class Chat {
     if (!this.#reply) return;
     this.#beside = new AbortController();
     this.#refresh();
-    await sendLongPromptBeside(this.#reply, this.models, this.#beside.signal);
+    await sendLongPromptBeside(this.#reply, this.#beside.signal);
     this.#beside = null;
     this.#refresh();
   }
@@ -90,11 +107,11 @@ export class Chat {
     byId("beside").disabled = Boolean(this.#beside);
     byId("stop").disabled = !this.#reply && !this.#beside;
     if (focused.disabled) byId(byId("stop").disabled ? "message" : "stop").focus({ preventScroll: true });
-    this.#follow();
+    this.#showEnd();
     this.onTraffic();
   }
 
-  #follow() {
+  #showEnd() {
     if (this.#isFollowing) this.#transcript.scrollTop = this.#transcript.scrollHeight;
   }
 }

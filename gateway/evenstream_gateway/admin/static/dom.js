@@ -26,11 +26,13 @@ export function setBadge(badge, text, isGood) {
   badge.classList.toggle("good", isGood);
 }
 
-/** Gives `parent` one child for each key. A child whose key remains is kept, and so keeps the focus. */
+/** Gives `parent` one child for each key. A child whose key remains is kept. One that goes leaves the focus nearby. */
 export function setChildren(parent, keys, build) {
   const wanted = new Set(keys);
   for (const child of [...parent.children]) {
-    if (!wanted.delete(child.dataset.key)) child.remove();
+    if (wanted.delete(child.dataset.key)) continue;
+    if (child.contains(document.activeElement)) parent.closest("[tabindex]")?.focus({ preventScroll: true });
+    child.remove();
   }
   for (const key of wanted) {
     parent.appendChild(build(key)).dataset.key = key;

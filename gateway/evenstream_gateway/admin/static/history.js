@@ -7,6 +7,9 @@ const RATE_WINDOW_S = 3;
 /** After a longer silence, as in a hidden tab, nobody knows what happened between two samples. */
 const MAX_JOIN_MS = 4000;
 const MAX_EVENTS = 64;
+const GAP_WINDOW_MS = 10_000;
+/** Streams that a backend has not seen again by this age will not come back to it. */
+const RESUMED_WITHIN_S = 3;
 
 export const phaseOf = (slot) => slot.phase.replace("PHASE_", "").toLowerCase();
 
@@ -19,9 +22,13 @@ export class History {
   #samples = [];
   #sampledAt = 0;
   #lastIncidentS = -1;
+  /** `{requestIds, from, to, isOver}`: streams that lost their backend, which cannot count that wait itself. */
+  #stall = null;
 
   /** `status` is null when the backend gave none. */
   record(status, now, isAsleep) {
+    this.#followStall(status, now);
+    if (isAsleep && !status) [this.#samples, this.#lastIncidentS] = [[], -1]; // So its next life is no restart.
     if (status) {
       if (this.#hasRestarted(status)) this.#restart(status, now);
       this.slots = status.slots.map((slot, index) =>
@@ -34,6 +41,11 @@ export class History {
       this.slots = this.slots.map((spans) => this.#extended(spans, isAsleep ? "idle" : "down", "", now));
     }
     this.#sampledAt = now;
+  }
+
+  /** The longest wait that the loss of the backend has lately caused a stream. */
+  stallMs(now) {
+    return this.#stall && now - this.#stall.to <= GAP_WINDOW_MS ? this.#stall.to - this.#stall.from : 0;
   }
 
   /** How fast one of the totals grows, or null until two samples tell. */
@@ -51,6 +63,18 @@ export class History {
     const next = sightings.find(({ to }) => to >= at);
     const last = sightings.findLast(({ from, to }) => from <= at && at - to <= MAX_JOIN_MS);
     return (kind === "resume" ? next : last)?.lane ?? this.queue;
+  }
+
+  #followStall(status, now) {
+    if (this.#stall?.isOver !== false && (!status || this.#hasRestarted(status))) {
+      const cut = this.slots.map((spans) => spans.at(-1)).filter((span) => span?.phase === "writing" && span.to === this.#sampledAt);
+      const requestIds = cut.map((span) => span.requestId);
+      if (cut.length && now - this.#sampledAt <= WINDOW_MS) this.#stall = { requestIds, from: this.#sampledAt, isOver: false };
+    }
+    if (this.#stall?.isOver !== false) return;
+    this.#stall.to = now;
+    const resumed = status?.slots.filter((slot) => phaseOf(slot) !== "idle" && this.#stall.requestIds.includes(slot.request_id));
+    this.#stall.isOver = resumed?.length ? resumed.some((slot) => phaseOf(slot) === "writing") : status?.uptime_s > RESUMED_WITHIN_S;
   }
 
   #extended(spans, phase, requestId, now) {

@@ -1,26 +1,35 @@
 // Wires the page together, and asks for the API key when the server wants one.
 
-import { explain, hasKey, setKey } from "./api.js";
+import { explain, getKey, setKey } from "./api.js";
 import { BackendCard } from "./backend.js";
 import { setUpCancelForm } from "./cancel.js";
 import { Chat } from "./chat.js";
 import { byId, onSubmit, setBadge, setChildren, setText } from "./dom.js";
 import { ModelPicker } from "./models.js";
 import { Poller } from "./poller.js";
+import { UsageChart } from "./usage.js";
 
 const STATE_WORDS = { ok: "Live", unavailable: "Waiting for a backend", draining: "Stopping" };
 
 const cards = new Map();
 const models = new ModelPicker();
 const poller = new Poller(showStatus, showFailure);
+const usage = new UsageChart();
+const chat = new Chat(models, () => {
+  usage.expire();
+  poller.pollSoon();
+});
 
 function showStatus({ status, backends }) {
   setLocked(false);
   setBadge(byId("connection"), STATE_WORDS[status], status === "ok");
   const addresses = backends.map((backend) => backend.address);
+  for (const address of cards.keys()) if (!addresses.includes(address)) cards.delete(address);
   setChildren(byId("backends"), addresses, (address) => cards.set(address, new BackendCard(address)).get(address).root);
   for (const backend of backends) cards.get(backend.address).show(backend, Date.now());
   models.follow(backends);
+  chat.follow(backends);
+  usage.refresh();
 }
 
 function showFailure(error) {
@@ -31,21 +40,24 @@ function showFailure(error) {
 
 function askForKey(error) {
   setBadge(byId("connection"), "Locked", false);
-  setText(byId("key-error"), hasKey() ? error.message : "");
+  setText(byId("key-error"), getKey() ? error.message : "");
   setKey("");
   setLocked(true);
   byId("key").focus();
 }
 
 function setLocked(isLocked) {
+  const hadFocus = byId("key-form").contains(document.activeElement);
   byId("key-form").hidden = !isLocked;
   document.querySelector("main").hidden = isLocked;
-  byId("forget-key").hidden = !hasKey();
+  byId("forget-key").hidden = !getKey();
+  if (hadFocus && !isLocked) byId("message").focus({ preventScroll: true });
 }
 
 onSubmit(byId("key-form"), () => {
   setKey(byId("key").value.trim());
   byId("key").value = "";
+  usage.expire();
   poller.pollSoon(0);
 });
 byId("forget-key").addEventListener("click", () => {
@@ -53,5 +65,4 @@ byId("forget-key").addEventListener("click", () => {
   location.reload();
 });
 setUpCancelForm();
-new Chat(models, () => poller.pollSoon());
 poller.pollSoon(0);

@@ -1,37 +1,43 @@
-// The chat's choice of model.
+// The chat's choice of model, which outlasts a reload.
 
-import { call } from "./api.js";
+import { call, withStorage } from "./api.js";
 import { byId, setChildren } from "./dom.js";
 
 const CHAT_TASKS = ["TASK_UNSPECIFIED", "TASK_GENERATE"];
+const CHOICE_ITEM = "evenstream-model";
 
 export class ModelPicker {
   #select = byId("model");
-  #contextByName = new Map();
   #listedFor = null;
+
+  constructor() {
+    this.#select.addEventListener("change", () => withStorage((storage) => storage.setItem(CHOICE_ITEM, this.name)));
+  }
 
   get name() {
     return this.#select.value || undefined;
   }
 
-  get maxContext() {
-    return this.#contextByName.get(this.name);
-  }
-
   /** /v1/models also knows adapters and models that are not loaded. It is asked only when the backends change. */
   async follow(backends) {
-    const loaded = backends.flatMap(({ ready, status }) => (ready && status ? [status] : []));
-    const signature = JSON.stringify(loaded.map(({ model, limits }) => [model, limits.max_context]));
+    const loaded = backends.flatMap(({ ready, status }) => (ready && status ? [status.model] : []));
+    const signature = JSON.stringify([loaded, backends.map(({ model }) => model)]);
     if (signature === this.#listedFor) return;
     this.#listedFor = signature;
-    const others = loaded.filter(({ model }) => !CHAT_TASKS.includes(model.task));
-    const unfit = new Set(others.flatMap(({ model }) => [model.name, ...model.aliases]));
+    const others = loaded.filter(({ task }) => !CHAT_TASKS.includes(task));
+    const unfit = new Set(others.flatMap(({ name, aliases }) => [name, ...aliases]));
     try {
-      const models = (await call("v1/models")).data.filter(({ id }) => !unfit.has(id));
-      this.#contextByName = new Map(models.map((model) => [model.id, model.max_model_len]));
-      setChildren(this.#select, this.#contextByName.keys(), (name) => new Option(name, name));
+      const names = (await call("v1/models")).data.map(({ id }) => id).filter((name) => !unfit.has(name));
+      setChildren(this.#select, names, (name) => new Option(name, name));
+      const chosen = withStorage((storage) => storage.getItem(CHOICE_ITEM));
+      if (names.includes(chosen)) this.#select.value = chosen;
     } catch {
       this.#listedFor = null; // The next status tries again.
     }
   }
+}
+
+/** A model that was asleep has one only once it has loaded. */
+export async function contextOf(name, signal) {
+  return (await call("v1/models", undefined, signal)).data.find(({ id }) => id === name)?.max_model_len;
 }

@@ -1,0 +1,58 @@
+// Tokens by day and by key. An admin's key sees everyone's, and any other its own.
+
+import { call, explain } from "./api.js";
+import { byId, element, setText, whole } from "./dom.js";
+
+const NUM_DAYS = 30;
+const DAY_MS = 86_400_000;
+const REFRESH_MS = 15_000;
+/** The busiest keys get a colour each. The rest share the last. */
+const NUM_COLOURS = 5;
+const COLUMNS = ["requests", "prompt_tokens", "cached_tokens", "completion_tokens"];
+
+const sum = (rows, ...columns) => rows.flatMap((row) => columns.map((name) => row[name])).reduce((a, b) => a + b, 0);
+const tokensOf = (rows) => sum(rows, "prompt_tokens", "completion_tokens");
+
+export class UsageChart {
+  #dueAt = 0;
+
+  /** Call it as often as you like. */
+  async refresh() {
+    if (Date.now() < this.#dueAt) return;
+    this.#dueAt = Date.now() + REFRESH_MS;
+    try {
+      draw(await call(`usage?days=${NUM_DAYS}`));
+    } catch (error) {
+      setText(byId("usage-note"), explain(error));
+    }
+  }
+
+  expire() {
+    this.#dueAt = 0;
+  }
+}
+
+function draw({ data, quota }) {
+  const keys = [...Map.groupBy(data, (row) => row.key)].sort(([, one], [, other]) => tokensOf(other) - tokensOf(one));
+  const colour = (rank) => `series-${Math.min(rank, NUM_COLOURS - 1)}`;
+  const days = Array.from({ length: NUM_DAYS }, (_, i) => new Date(Date.now() - (NUM_DAYS - 1 - i) * DAY_MS).toISOString().slice(0, 10));
+  const tokensOn = (day, rows) => tokensOf(rows.filter((row) => row.day === day));
+  const most = Math.max(...days.map((day) => tokensOn(day, data)));
+
+  const bar = (day) =>
+    keys.flatMap(([key, rows], rank) => {
+      const numTokens = tokensOn(day, rows);
+      const part = Object.assign(element("i", colour(rank)), { title: `${day} · ${key} · ${whole(numTokens)} tokens` });
+      part.style.height = `${(100 * numTokens) / most}%`;
+      return numTokens ? [part] : [];
+    });
+  const line = ([key, rows], rank) => [
+    element("th", "", element("i", colour(rank)), key),
+    ...COLUMNS.map((name) => element("td", "", whole(sum(rows, name)))),
+  ];
+  byId("usage-chart").replaceChildren(...days.map((day) => element("div", "", ...bar(day))));
+  byId("usage-rows").replaceChildren(...keys.map((key, rank) => element("tr", "", ...line(key, rank))));
+  const scale = most ? `${days[0]} to today, in UTC. The busiest day had ${whole(most)} tokens.` : "Nothing has been used yet.";
+  const spent = quota && `Your quota: ${whole(quota.used)} of ${whole(quota.tokens_per_day)} tokens today.`;
+  setText(byId("usage-note"), [scale, spent].filter(Boolean).join(" "));
+}
