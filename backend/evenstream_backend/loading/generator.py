@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import reduce
+from importlib.metadata import version
 from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evenstream.errors import StartupError
 from evenstream.v1 import inference_pb2 as pb
+from evenstream_backend.engine.cache.disk_tier import DiskTier
 from evenstream_backend.engine.drafting import Drafter, ModelDrafter, NgramDrafter
 from evenstream_backend.engine.engine import Engine, EngineConfig
 from evenstream_backend.engine.runner import warm_up
@@ -45,8 +47,7 @@ def load_adapters(weights: Weights, specs: Iterable[str], taken_names: Collectio
         if name in fingerprints or name in taken_names:
             raise StartupError(f"--lora {spec}: the name {name!r} is taken. Give another as NAME=PATH.")
         try:
-            with path.open("rb") as file:
-                fingerprints[name] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+            fingerprints[name] = _fingerprint(path)
         except OSError as error:
             raise StartupError(f"--lora {path} cannot be read: {error.strerror}.") from None
         weights.load_adapter(name, path)
@@ -82,7 +83,8 @@ def load_generator(
         weights,
         *([_load_draft(settings.draft_model, weights, settings, can_draft)] if settings.draft_model else []),
     ]
-    projector = _load_projector(settings.mmproj or resolved.projector, weights, settings)
+    projector_path = settings.mmproj or resolved.projector
+    projector = _load_projector(projector_path, weights, settings)
 
     buffers: Buffers = sum((model.buffers for model in models), projector.buffers if projector else Counter())
     options = base_options(weights, settings, projector.least_batch if projector else 1)
@@ -94,10 +96,13 @@ def load_generator(
 
     config = _engine_config(weights, settings, room.free_ram_bytes(buffers), is_invariant)
     drafter = _drafter(drafts, weights.vocabulary_size) if can_draft else None
-    engine = Engine(context, warm_up(context, time.monotonic), config, time.monotonic, drafter)
+    costs = warm_up(context, time.monotonic)
+    info.kernels = weights.kernels.describe()
+    disk = _disk_tier(context, info, projector_path if projector else None, adapters, settings)
+    engine = Engine(context, costs, config, time.monotonic, drafter, encoder=projector, disk=disk)
     preparer = Preparer(
         weights.vocabulary,
-        template=_read_template(settings) or weights.chat_template(),
+        template=_read_template(settings.chat_template) if settings.chat_template else weights.chat_template(),
         tool_template=None if settings.chat_template else weights.chat_template("tool_use"),
         max_context=context.max_context,
         format_max_tokens=settings.format_max_tokens,
@@ -109,7 +114,6 @@ def load_generator(
             task=pb.TASK_GENERATE,
             tool_format=preparer.tool_format,
             adapters=adapters,
-            kernels=weights.kernels.describe(),
             sees_images=preparer.sees_images,
             reasons=preparer.reasons,
             infills=preparer.infills,
@@ -141,6 +145,32 @@ def _engine_config(weights: Weights, settings: BackendSettings, free_bytes: int,
         deterministic=settings.deterministic,
         is_invariant=is_invariant,
     )
+
+
+def _disk_tier(
+    context: LlamaContext,
+    info: pb.ModelInfo,
+    projector: Path | None,
+    adapters: dict[str, str],
+    settings: BackendSettings,
+) -> DiskTier | None:
+    if settings.prompt_cache_dir is None:
+        return None
+    identity = (
+        info.fingerprint,
+        projector and (_fingerprint(projector), settings.image_max_tokens),
+        info.kernels,
+        version("llama-cpp-python"),
+        settings.kv_cache_type,
+        context.has_flash_attention,
+        "pool" if context.pool_tokens else context.num_slots,  # A state names the number of regions.
+    )
+    return DiskTier(settings.prompt_cache_dir, settings.prompt_cache_disk_mb * MB, repr(identity), adapters)
+
+
+def _fingerprint(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def _load_draft(name: str, weights: Weights, settings: BackendSettings, can_draft: bool) -> Weights:
@@ -186,8 +216,11 @@ def _load_projector(path: Path | None, weights: Weights, settings: BackendSettin
     return projector
 
 
-def _read_template(settings: BackendSettings) -> str | None:
+def _read_template(path: Path) -> str:
     try:
-        return settings.chat_template.read_text("utf-8-sig") if settings.chat_template else None
+        text = path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise StartupError(f"--chat-template {settings.chat_template} cannot be read as UTF-8: {error}") from None
+        raise StartupError(f"--chat-template {path} cannot be read as UTF-8: {error}") from None
+    if not text:
+        raise StartupError(f"--chat-template {path} is empty.")
+    return text
