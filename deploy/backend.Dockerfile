@@ -7,10 +7,12 @@ WORKDIR /source
 COPY constraints.txt ./
 # Not the building machine's own instruction set, but a baseline: AVX2 on x86-64. See docs/deployment.md.
 ARG LLAMA_CMAKE_ARGS="-DGGML_NATIVE=OFF"
-RUN CMAKE_ARGS="-DLLAVA_BUILD=OFF $LLAMA_CMAKE_ARGS" CMAKE_BUILD_PARALLEL_LEVEL="$(nproc)" \
+RUN CMAKE_ARGS="-DMTMD_VIDEO=OFF $LLAMA_CMAKE_ARGS" CMAKE_BUILD_PARALLEL_LEVEL="$(nproc)" \
     /opt/evenstream/bin/pip install --constraint constraints.txt llama-cpp-python
 COPY . .
 RUN /opt/evenstream/bin/pip install --constraint constraints.txt .
+# The image has no compiler, so the kernels are built here, for every instruction set.
+RUN /opt/evenstream/bin/python -m evenstream_backend.llama.kernels
 
 FROM python:3.11-slim-bookworm
 RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 libstdc++6 && rm -rf /var/lib/apt/lists/*
