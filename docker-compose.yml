@@ -10,24 +10,25 @@ x-service: &service
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
-x-backend: &backend
+x-evenstream: &evenstream
   <<: *service
+  extends: {file: deploy/compose/settings.yml, service: settings} # Every EVENSTREAM_ variable of the shell or of .env.
+  working_dir: /config # So that a relative path in a setting names a file in ./config.
+
+x-backend: &backend
+  <<: *evenstream
   build:
     context: .
     dockerfile: deploy/backend.Dockerfile
   command: [backend]
   environment:
-    EVENSTREAM_MODEL: ${EVENSTREAM_MODEL:-}
-    EVENSTREAM_PARALLEL: ${EVENSTREAM_PARALLEL:-}
-    EVENSTREAM_MAX_CONTEXT: ${EVENSTREAM_MAX_CONTEXT:-}
-    EVENSTREAM_THREADS: ${EVENSTREAM_THREADS:-}
-    EVENSTREAM_API_KEY: ${EVENSTREAM_API_KEY:-}
+    EVENSTREAM_STATE_DIR: ${EVENSTREAM_STATE_DIR:-/home/evenstream/state}
     EVENSTREAM_METRICS_PORT: "9100"
     HF_TOKEN: ${HF_TOKEN:-}
   networks:
     default:
-      aliases: [replicas] # The name by which Envoy and Prometheus find every backend.
-  volumes: ["models:/models"]
+      aliases: [replicas] # The name by which Envoy, Prometheus and the gateway find every backend.
+  volumes: ["models:/models", "state:/home/evenstream", "./config:/config:ro"]
   healthcheck:
     test: [CMD, evenstream, health, backend]
     interval: 15s
@@ -36,15 +37,17 @@ x-backend: &backend
 
 services:
   gateway:
-    <<: *service
+    <<: *evenstream
     build:
       context: .
       dockerfile: deploy/gateway.Dockerfile
     command: [gateway]
     environment:
       EVENSTREAM_BACKEND: ${BACKEND_HOST:-backend}:50051
-      EVENSTREAM_API_KEY: ${EVENSTREAM_API_KEY:-}
-    ports: ["127.0.0.1:8000:8000"]
+      EVENSTREAM_BACKEND_REPLICAS: ${BACKEND_HOST:+replicas:50051}
+      EVENSTREAM_STATE_DIR: ${EVENSTREAM_STATE_DIR:-/home/evenstream/state}
+    ports: ["${EVENSTREAM_HOST:-127.0.0.1}:${EVENSTREAM_PORT:-8000}:8000"]
+    volumes: ["state:/home/evenstream", "./config:/config:ro"]
     depends_on: [backend]
     healthcheck:
       test: [CMD, evenstream, health, gateway]
@@ -54,7 +57,7 @@ services:
 
   backend:
     <<: *backend
-    ports: ["127.0.0.1:50051:50051"]
+    ports: ["${EVENSTREAM_HOST:-127.0.0.1}:${EVENSTREAM_GRPC_PORT:-50051}:50051"]
 
   # Further backends. `backend` itself cannot be scaled, since it holds a port of the host.
   replica:
@@ -101,5 +104,6 @@ services:
 
 volumes:
   models:
+  state:
   metrics:
   grafana:

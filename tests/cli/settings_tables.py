@@ -1,14 +1,16 @@
-"""Writes the tables of docs/settings.md from the settings models: python -m tests.cli.settings_tables"""
+"""Writes what is made from the settings models: the tables of docs/settings.md, and Compose's list of variables."""
 
 from pathlib import Path
 
 from evenstream._shared.settings import SharedSettings
 from evenstream_backend.settings import BackendSettings
-from evenstream_cli.flags import default_text, flag_name, placeholder
+from evenstream_cli.flags import default_text, flag_name, placeholder, variable_name
 from evenstream_cli.serve.settings import ServeSettings
 from evenstream_gateway.settings import GatewaySettings
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
+COMPOSE_FILE = PAGE.parents[1] / "deploy" / "compose" / "settings.yml"
+SET_BY_COMPOSE = {"host", "port", "grpc_port", "metrics_port", "backend", "backend_replicas", "state_dir"}
 MARKER = "<!-- The rest is generated: .venv/bin/python -m tests.cli.settings_tables -->\n"
 SECTIONS = {
     "Every server command": SharedSettings,
@@ -22,6 +24,12 @@ UNITS = {"s": "seconds", "ms": "milliseconds", "mb": "MB", "bytes": "bytes", "to
 def fresh_page():
     opening = PAGE.read_text().partition(MARKER)[0]
     return opening + MARKER + "".join(_section(title, kind) for title, kind in SECTIONS.items())
+
+
+def fresh_compose_file():
+    names = sorted(map(variable_name, {*BackendSettings.model_fields, *GatewaySettings.model_fields} - SET_BY_COMPOSE))
+    opening = "# Generated: .venv/bin/python -m tests.cli.settings_tables\nservices:\n  settings:\n    environment:\n"
+    return opening + "".join(f"      {name}: ${{{name}:-}}\n" for name in names)
 
 
 def _section(title, kind):
@@ -40,3 +48,4 @@ def _row(name, field):
 
 if __name__ == "__main__":
     PAGE.write_text(fresh_page())
+    COMPOSE_FILE.write_text(fresh_compose_file())

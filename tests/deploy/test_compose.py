@@ -11,6 +11,7 @@ import yaml
 
 from bench.envoy import SHIPPED_CONFIG
 from evenstream_backend.settings import BackendSettings
+from evenstream_cli.flags import variable_name
 from evenstream_gateway.settings import GatewaySettings
 from tests.deploy.images import ROOT, final_stage, only_the_gateways_libraries
 from tests.support.programs import require_program
@@ -53,8 +54,31 @@ def test_addresses_and_the_volume_match_the_settings(services):
     assert [(each["host_ip"], each["target"]) for each in backend["ports"]] == [("127.0.0.1", grpc_port)]
     assert environment_of(gateway)["EVENSTREAM_BACKEND"] == f"backend:{grpc_port}"
     assert {environment_of(each)["EVENSTREAM_HOST"] for each in services.values()} == {"0.0.0.0"}
-    (volume,) = backend["volumes"]
-    assert environment_of(backend)["EVENSTREAM_CACHE_DIR"].startswith(volume["target"] + "/")
+    assert volume_of(backend, "EVENSTREAM_CACHE_DIR") == "models"
+    assert {volume_of(each, "EVENSTREAM_STATE_DIR") for each in services.values()} == {"state"}
+
+
+def volume_of(service, variable):
+    path = environment_of(service)[variable]
+    (name,) = [each["source"] for each in service["volumes"] if path.startswith(each["target"] + "/")]
+    return name
+
+
+def test_every_setting_in_an_env_file_reaches_its_service_and_the_address_opens_the_ports(tmp_path):
+    fields = {"gateway": GatewaySettings.model_fields, "backend": BackendSettings.model_fields}
+    wiring = {"host", "port", "grpc_port", "metrics_port", "backend", "backend_replicas"}
+    given = {variable_name(name): f"my-{name}" for names in fields.values() for name in names.keys() - wiring}
+    lines = [*map("=".join, given.items()), "EVENSTREAM_HOST=0.0.0.0", "EVENSTREAM_PORT=80"]
+    (tmp_path / "settings.env").write_text("\n".join(lines))
+    command = [require_program("docker-compose"), "--env-file", tmp_path / "settings.env", "config"]
+    env = {name: value for name, value in os.environ.items() if name not in given}
+    services = yaml.safe_load(subprocess.check_output(command, cwd=ROOT, env=env))["services"]
+    for service, names in fields.items():
+        wanted = {variable_name(name): f"my-{name}" for name in names.keys() - wiring}
+        assert wanted.items() <= services[service]["environment"].items(), "run: python -m tests.cli.settings_tables"
+        assert mounted(services[service], services[service]["working_dir"] + "/keys.txt") == ROOT / "config/keys.txt"
+    (port,) = services["gateway"]["ports"]
+    assert (port["host_ip"], port["published"], port["target"]) == ("0.0.0.0", "80", 8000)
 
 
 def test_only_the_profile_adds_to_gateway_and_backend(services, cluster):
@@ -81,6 +105,7 @@ def test_envoy_and_prometheus_find_every_backend(cluster):
     for backend in (cluster["backend"], cluster["replica"]):
         (alias,) = backend["networks"]["default"]["aliases"]
         address = {"address": alias, "port_value": BackendSettings().grpc_port}
+        assert cluster["gateway"]["environment"]["EVENSTREAM_BACKEND_REPLICAS"] == f"{alias}:{address['port_value']}"
         assert endpoint["endpoint"]["address"]["socket_address"] == address
         assert (scrape["names"], str(scrape["port"])) == ([alias], backend["environment"]["EVENSTREAM_METRICS_PORT"])
 
@@ -112,7 +137,7 @@ def test_the_services_own_commands_serve_a_request(services, tmp_path):
     """Only what a container's network and disk would give is changed: addresses, ports and folders."""
     port, grpc_port = free_port(), free_port()
     local = {"EVENSTREAM_HOST": "127.0.0.1", "EVENSTREAM_PORT": str(port), "EVENSTREAM_GRPC_PORT": str(grpc_port)}
-    local["EVENSTREAM_METRICS_PORT"] = str(free_port())
+    local |= {"EVENSTREAM_METRICS_PORT": str(free_port()), "EVENSTREAM_STATE_DIR": str(tmp_path / "state")}
     envs = {}
     for name, service in services.items():
         given = environment_of(service).items()

@@ -21,11 +21,16 @@ EVERYTHING = {
     "model": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}},
     "apiKeys": {"values": ["first-key", "second-key"]},
     "hubToken": {"existingSecret": "hub"},
+    "commonLabels": {"team": "ml"},
+    "serviceAccount": {"create": True, "annotations": {"iam.example.com/role": "llm"}},
     "imagePullSecrets": [{"name": "registry"}],
     "gateway": {"settings": {"cors-origin": ["https://a.example", "https://b.example"], "max-connections": 1_000_000}},
     "backend": {
         "settings": {"parallel": 1, "max-context": 256, "speculate": False, "threads": 1, "coalesce-ms": 0.5},
         "env": [{"name": "TZ", "value": "UTC"}],
+        "podLabels": {"tier": "gpu", "app.kubernetes.io/component": "mine"},
+        "extraVolumes": [{"name": "prompts", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "prompts", "mountPath": "/prompts"}],
         "gpu": {"count": 1, "runtimeClassName": "nvidia"},
         "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
         "maxUnavailable": "10%",
@@ -35,7 +40,7 @@ EVERYTHING = {
     "networkPolicy": {"httpFrom": [CLIENTS], "grpcFrom": [CLIENTS]},
 }
 COLLECTIONS = {
-    "api/v1": ["services", "configmaps", "secrets"],
+    "api/v1": ["services", "configmaps", "secrets", "serviceaccounts"],
     "apis/apps/v1": ["deployments"],
     "apis/policy/v1": ["poddisruptionbudgets"],
     "apis/autoscaling/v2": ["horizontalpodautoscalers"],
@@ -105,18 +110,32 @@ def test_services_budgets_and_policies_select_their_own_pods_and_ports(helm):
         labels = objects["Deployment", part]["spec"]["template"]["metadata"]["labels"]
         service, policy = objects["Service", part]["spec"], objects["NetworkPolicy", part]["spec"]
         budget = objects["PodDisruptionBudget", part]["spec"]
-        assert (
-            labels == service["selector"] == budget["selector"]["matchLabels"] == policy["podSelector"]["matchLabels"]
-        )
+        assert service["selector"] == budget["selector"]["matchLabels"] == policy["podSelector"]["matchLabels"]
+        assert labels == service["selector"] | {"team": "ml"} | ({"tier": "gpu"} if part == "backend" else {})
         ports = {port["name"] for port in container_of(objects, part)["ports"]}
         assert {port["targetPort"] for port in service["ports"]} == ports
         assert {port["port"] for rule in policy["ingress"] for port in rule["ports"]} == ports
 
 
-def test_only_envoy_reaches_a_backend_when_nobody_may_scrape(helm):
+def test_only_envoy_and_the_gateways_reach_a_backend_when_nobody_may_scrape(helm):
     objects = render(helm, {"networkPolicy": {"metricsFrom": []}})
-    envoys = {"podSelector": objects["Deployment", "envoy"]["spec"]["selector"]}
-    assert objects["NetworkPolicy", "backend"]["spec"]["ingress"] == [{"ports": [{"port": "grpc"}], "from": [envoys]}]
+    peers = [{"podSelector": objects["Deployment", part]["spec"]["selector"]} for part in ("envoy", "gateway")]
+    assert objects["NetworkPolicy", "backend"]["spec"]["ingress"] == [{"ports": [{"port": "grpc"}], "from": peers}]
+
+
+def test_a_teams_database_key_file_account_and_labels_reach_both_kinds_of_pod(helm):
+    url = "postgresql://llm:hunter2@db/llm"
+    objects = render(helm, EVERYTHING | {"database": {"url": url}, "apiKeys": {"fileSecret": "team-keys"}})
+    assert {each["metadata"]["labels"]["team"] for each in objects.values()} == {"ml"}
+    for part in "gateway", "backend":
+        pod, env = objects["Deployment", part]["spec"]["template"]["spec"], environment_of(objects, part)
+        assert (env["EVENSTREAM_DATABASE_URL"], "hunter2" in str(pod)) == (url, False)
+        assert ("ServiceAccount", pod["serviceAccountName"]) in objects
+        mounts = {each["mountPath"]: each["name"] for each in container_of(objects, part)["volumeMounts"]}
+        volumes = {each["name"]: each for each in pod["volumes"]}
+        assert volumes[mounts[str(Path(env["EVENSTREAM_API_KEY_FILE"]).parent)]]["secret"]["secretName"] == "team-keys"
+        assert str(Path(env["EVENSTREAM_STATE_DIR"]).parent) in mounts
+        assert (set(mounts.values()), "/prompts" in mounts) == (volumes.keys(), part == "backend")
 
 
 def test_a_slow_load_and_a_long_drain_get_their_time(helm):
@@ -181,6 +200,7 @@ def test_the_containers_own_commands_serve_a_request(helm, tmp_path):
         "--host=0.0.0.0": "--host=127.0.0.1",
         "--port=8000": f"--port={port}",
         "--backend=evenstream-envoy:50051": f"--backend=127.0.0.1:{envoy_port}",
+        "--backend-replicas=evenstream-backend:50051": f"--backend-replicas=127.0.0.1:{grpc_port}",
         "--grpc-port=50051": f"--grpc-port={grpc_port}",
         "--metrics-port=9100": f"--metrics-port={metrics_port}",
         "/etc/envoy/envoy.yaml": config,
@@ -192,6 +212,7 @@ def test_the_containers_own_commands_serve_a_request(helm, tmp_path):
     with contextlib.ExitStack() as stack:
 
         def start(part, program, env=None):
+            env = (env or {}) | {"EVENSTREAM_STATE_DIR": str(tmp_path / part)}
             return stack.enter_context(Process([*program, *(local.get(word, word) for word in args[part])], env))
 
         backend = start("backend", PROGRAM, environment_of(objects, "backend"))

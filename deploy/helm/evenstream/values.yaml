@@ -1,4 +1,4 @@
-# See docs/kubernetes.md.
+# See docs/deployment.md.
 
 model:
   # A hub repo[:quant], or the path of a GGUF under /models.
@@ -13,8 +13,16 @@ apiKeys:
   # Give the keys, or name a Secret whose entry `api-keys` holds them, separated by commas.
   values: []
   existingSecret: ""
+  # A Secret whose entry `keys` is a file that `evenstream keys` wrote. Pods follow its changes with no restart.
+  fileSecret: ""
   # An ingress with no key is refused unless this is true.
   allowAnonymous: false
+
+database:
+  # PostgreSQL, for usage, quotas, batches and stored responses. Without it each pod keeps its own, until it stops.
+  # Give the URL, or name a Secret whose entry `database-url` holds it.
+  url: ""
+  existingSecret: ""
 
 hubToken:
   # For gated models. Give the token, or name a Secret whose entry `hub-token` holds it.
@@ -26,6 +34,15 @@ drainSeconds: 60
 
 imagePullSecrets: []
 
+# For every object and pod.
+commonLabels: {}
+
+serviceAccount:
+  # Without `create`, `name` is an account that exists. Empty: the release's name, or else the namespace's default.
+  create: false
+  name: ""
+  annotations: {}
+
 gateway:
   # No images are published. Build deploy/gateway.Dockerfile and push it to your registry.
   image: evenstream-gateway:0.1.0
@@ -34,10 +51,13 @@ gateway:
   settings:
     log-format: json
   env: []
+  extraVolumes: []
+  extraVolumeMounts: []
   resources:
     requests: {cpu: 500m, memory: 256Mi}
     limits: {memory: 1Gi}
   maxUnavailable: 1
+  podLabels: {}
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
@@ -55,6 +75,7 @@ envoy:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 512Mi}
   maxUnavailable: 1
+  podLabels: {}
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
@@ -68,9 +89,12 @@ backend:
   # Flags of `evenstream backend`, without their dashes. Stated sizes keep all replicas alike.
   settings:
     parallel: 8
-    max-context: 4096
+    # An agent's instructions and tools alone can take 20,000.
+    max-context: 32768
     log-format: json
   env: []
+  extraVolumes: []
+  extraVolumeMounts: []
   # The backend takes its thread count from the CPU limit, and its prompt cache's size from the memory limit.
   resources:
     requests: {cpu: 2, memory: 3Gi}
@@ -84,6 +108,7 @@ backend:
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   # Replicas that a node drain may evict at once.
   maxUnavailable: 1
+  podLabels: {}
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []

@@ -21,11 +21,30 @@ labels:
   {{- include "evenstream.selector" . | nindent 2 }}
   app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
   app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+  {{- with omit .root.Values.commonLabels "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/component" }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{/* The selector's own labels win, or a pod could fall out of its Deployment. */}}
+{{- define "evenstream.podLabels" -}}
+{{ merge (include "evenstream.selector" . | fromYaml) (index .root.Values .name).podLabels .root.Values.commonLabels | toJson }}
+{{- end }}
+
+{{- define "evenstream.serviceAccount" -}}
+{{ .Values.serviceAccount.name | default (ternary (include "evenstream.prefix" .) "" .Values.serviceAccount.create) }}
+{{- end }}
+
+{{- define "evenstream.hasKeys" -}}
+{{ if or .Values.apiKeys.values .Values.apiKeys.existingSecret .Values.apiKeys.fileSecret }}true{{ end }}
 {{- end }}
 
 {{/* What the pods of every part have in common. They meet the `restricted` Pod Security Standard. */}}
 {{- define "evenstream.pod" -}}
 {{- $values := index .root.Values .name -}}
+{{- with include "evenstream.serviceAccount" .root -}}
+serviceAccountName: {{ quote . }}
+{{ end -}}
 automountServiceAccountToken: false
 {{- /* A Service named evenstream would otherwise set EVENSTREAM_PORT to a URL. */}}
 enableServiceLinks: false
@@ -70,14 +89,46 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* Never optional: a Secret that is missing must stop the pod, not leave it open to all. */}}
-{{- define "evenstream.apiKeysEnv" -}}
+{{/* What gateways and backends share. Never optional: a Secret that is missing must stop the pod, not leave it open to all. */}}
+{{- define "evenstream.sharedEnv" }}
 {{- if or .Values.apiKeys.values .Values.apiKeys.existingSecret }}
 - name: EVENSTREAM_API_KEY
   valueFrom:
     secretKeyRef:
       name: {{ .Values.apiKeys.existingSecret | default (printf "%s-secrets" (include "evenstream.prefix" .)) | quote }}
       key: api-keys
+{{- end }}
+{{- if .Values.apiKeys.fileSecret }}
+- {name: EVENSTREAM_API_KEY_FILE, value: /etc/evenstream-keys/keys}
+{{- end }}
+{{- if or .Values.database.url .Values.database.existingSecret }}
+- name: EVENSTREAM_DATABASE_URL
+  valueFrom:
+    secretKeyRef:
+      name: {{ .Values.database.existingSecret | default (printf "%s-secrets" (include "evenstream.prefix" .)) | quote }}
+      key: database-url
+{{- end }}
+- {name: EVENSTREAM_STATE_DIR, value: /tmp/evenstream-state}
+{{- end }}
+
+{{- define "evenstream.sharedMounts" -}}
+- {name: tmp, mountPath: /tmp}
+{{- if .root.Values.apiKeys.fileSecret }}
+{{- /* The whole folder: a subPath would never see the Secret change. */}}
+- {name: keys, mountPath: /etc/evenstream-keys, readOnly: true}
+{{- end }}
+{{- range (index .root.Values .name).extraVolumeMounts }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "evenstream.sharedVolumes" -}}
+- {name: tmp, emptyDir: {}}
+{{- with .root.Values.apiKeys.fileSecret }}
+- {name: keys, secret: {secretName: {{ quote . }}}}
+{{- end }}
+{{- range (index .root.Values .name).extraVolumes }}
+- {{ toJson . }}
 {{- end }}
 {{- end }}
 

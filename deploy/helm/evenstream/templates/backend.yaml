@@ -20,9 +20,9 @@ spec:
     matchLabels: {{- include "evenstream.selector" $part | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "evenstream.selector" $part | nindent 8 }}
+      labels: {{ include "evenstream.podLabels" $part }}
       annotations:
-        checksum/keys: {{ toJson .Values.apiKeys.values | sha256sum | quote }}
+        checksum/keys: {{ toJson (list .Values.apiKeys.values .Values.database.url) | sha256sum | quote }}
         {{- with $values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       {{- include "evenstream.pod" $part | nindent 6 }}
@@ -41,7 +41,7 @@ spec:
             - {{ printf "--model=%s" .Values.model.source | quote }}
             {{- include "evenstream.flags" $values.settings | indent 12 }}
           env:
-            {{- include "evenstream.apiKeysEnv" . | indent 12 }}
+            {{- include "evenstream.sharedEnv" . | indent 12 }}
             {{- if or .Values.hubToken.value .Values.hubToken.existingSecret }}
             - name: HF_TOKEN
               valueFrom:
@@ -71,10 +71,10 @@ spec:
             terminationGracePeriodSeconds: 5
           volumeMounts:
             - {name: models, mountPath: /models}
-            - {name: tmp, mountPath: /tmp}
+            {{- include "evenstream.sharedMounts" $part | nindent 12 }}
       volumes:
         - {{ merge (dict "name" "models") (.Values.model.volume | default (dict "emptyDir" dict)) | toJson }}
-        - {name: tmp, emptyDir: {}}
+        {{- include "evenstream.sharedVolumes" $part | nindent 8 }}
 ---
 # Headless, so that Envoy sees each replica's own address.
 apiVersion: v1

@@ -19,7 +19,7 @@ spec:
     matchLabels: {{- include "evenstream.selector" $part | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "evenstream.selector" $part | nindent 8 }}
+      labels: {{ include "evenstream.podLabels" $part }}
       annotations:
         checksum/config: {{ include "evenstream.envoyConfig" . | sha256sum | quote }}
         {{- with $values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}

@@ -11,9 +11,9 @@ spec:
     matchLabels: {{- include "evenstream.selector" $part | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "evenstream.selector" $part | nindent 8 }}
+      labels: {{ include "evenstream.podLabels" $part }}
       annotations:
-        checksum/keys: {{ toJson .Values.apiKeys.values | sha256sum | quote }}
+        checksum/keys: {{ toJson (list .Values.apiKeys.values .Values.database.url) | sha256sum | quote }}
         {{- with $values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       {{- include "evenstream.pod" $part | nindent 6 }}
@@ -25,10 +25,11 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --backend={{ include "evenstream.prefix" . }}-envoy:50051
+            - --backend-replicas={{ include "evenstream.prefix" . }}-backend:50051
             - --drain-s={{ .Values.drainSeconds }}
             {{- include "evenstream.flags" $values.settings | indent 12 }}
           env:
-            {{- include "evenstream.apiKeysEnv" . | indent 12 }}
+            {{- include "evenstream.sharedEnv" . | indent 12 }}
             {{- with $values.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: 8000}
@@ -48,9 +49,9 @@ spec:
             preStop:
               sleep: {seconds: 5}
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}
+            {{- include "evenstream.sharedMounts" $part | nindent 12 }}
       volumes:
-        - {name: tmp, emptyDir: {}}
+        {{- include "evenstream.sharedVolumes" $part | nindent 8 }}
 ---
 apiVersion: v1
 kind: Service

@@ -2,8 +2,8 @@
 {{- $part := dict "root" . "name" "gateway" }}
 {{- $values := .Values.ingress }}
 {{- $host := required "Set ingress.host to the public name." $values.host }}
-{{- if not (or .Values.apiKeys.values .Values.apiKeys.existingSecret .Values.apiKeys.allowAnonymous) }}
-{{- fail "An ingress with no API key lets anyone in. Set apiKeys.values, apiKeys.existingSecret or apiKeys.allowAnonymous." }}
+{{- if not (or (include "evenstream.hasKeys" .) .Values.apiKeys.allowAnonymous) }}
+{{- fail "An ingress with no API key lets anyone in. Set apiKeys.values, apiKeys.existingSecret, apiKeys.fileSecret or apiKeys.allowAnonymous." }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress

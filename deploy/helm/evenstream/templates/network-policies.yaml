@@ -23,7 +23,8 @@ spec:
       from: {{ prepend $values.grpcFrom $gateways | toJson }}
     {{- else }}
     - ports: [{port: grpc}]
-      from: [{{ toJson $envoys }}]
+      {{- /* Gateways ask each backend itself for its status, and to cancel. */}}
+      from: [{{ toJson $envoys }}, {{ toJson $gateways }}]
     {{- with $values.metricsFrom }}{{/* An empty `from` would let everyone in. */}}
     - ports: [{port: metrics}]
       from: {{ toJson . }}
