@@ -40,10 +40,10 @@ def by_last_token(tokens):
 
 
 def continuation(prompt, count, rule=by_history):
-    tokens = list(prompt)
+    tokens = pack(prompt)
     for _ in range(count):
         tokens.append(rule(tokens))
-    return tokens[len(prompt) :]
+    return tokens[len(prompt) :].tolist()
 
 
 def prose(length, seed):
@@ -70,6 +70,7 @@ class FakeModel:
         self.floors = [0] * len(self.held)
         self.bytes_a_token = 4
         self.passes = []
+        self._logits = np.zeros((MAX_LOGITS, VOCABULARY_SIZE), np.float32)
         self.aborting = False
         self.adapter = ""
         self.during_pass = lambda: None
@@ -112,7 +113,8 @@ class FakeModel:
                 self.floors[feed.slot] = max(self.floors[feed.slot], start - 4)
             rows += [self.rule([*self.adapter.encode(), *held[: start + index + 1]]) for index in feed.logits_for]
         self._check_pool()
-        logits = np.zeros((len(rows), VOCABULARY_SIZE), np.float32)
+        logits = self._logits[: len(rows)]  # As llama.cpp's, they last only until the next pass.
+        self._logits.fill(0)
         logits[range(len(rows)), rows] = 5
         return logits
 
@@ -204,6 +206,10 @@ class Recorder:
     times: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     outcomes: list = field(default_factory=list)
+
+    @property
+    def worst_gap(self):
+        return max(later - earlier for earlier, later in itertools.pairwise(self.times))
 
     def take(self, token, logprobs):
         assert not self.outcomes

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from enum import Enum, auto
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +41,6 @@ class Constraint(Protocol):
         """Why the output should end here, if it should."""
 
 
-@runtime_checkable
 class CostlyConstraint(Constraint, Protocol):
     """One that does its costly work elsewhere. Its other methods block unless `pending` has said that they will not."""
 

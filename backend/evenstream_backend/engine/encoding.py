@@ -5,7 +5,7 @@ two graph nodes, and one node is thus the least that a stream can be held up.
 """
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from evenstream_backend.tokens import Media
 
 _CACHE_BYTES = 128 * 2**20
 _ARRIVAL_WAIT_S = 0.005
+_TURNS_REMEMBERED = 64
 
 
 @dataclass
@@ -92,6 +93,8 @@ class Encodings:
         self._node_s: dict[int, float] = {}
         """What each node of the graph took last time."""
         self._num_nodes = 0
+        self._turns: deque[tuple[object, ...]] = deque(maxlen=_TURNS_REMEMBERED)
+        """The key, user and request that each of the latest tiles was for."""
         self.totals = EncodeTotals()
 
     def find(self, sequence: Sequence, media: Media) -> Embeddings | None:
@@ -106,14 +109,20 @@ class Encodings:
         return sequence.rows[1]
 
     def choose(self, wanted: dict[Sequence, Media]) -> Sequence | None:
-        """Whose tile to encode: the one in hand, or else the first's. It stops one that nobody waits for."""
+        """Whose tile to encode: the one in hand, or else that of whoever has gone longest without a turn.
+
+        It stops an encode that nobody waits for.
+        """
         if current := self._current:
             for sequence, media in wanted.items():
                 if Tile(sequence.job.cache_key, media) == current.tile:
                     return sequence
             if wanted or not current.sequence.is_running:
                 self._stop()
-        return next(iter(wanted), None)
+        if not wanted:
+            return None
+        latest = {party: turn for turn, parties in enumerate(self._turns) for party in parties}
+        return min(wanted, key=lambda sequence: [latest.get(party, -1) for party in _parties(sequence)])
 
     def encode(self, sequence: Sequence, media: Media, budget_s: float) -> None:
         """Runs at least one node, and as many more as should end within `budget_s`."""
@@ -121,6 +130,7 @@ class Encodings:
         if self._current is None:
             self._current = _Encode(Tile(sequence.job.cache_key, media), sequence, self._encoder, self._thread)
             self._thread, self._num_nodes = self._current.thread, 0
+            self._turns.append(_parties(sequence))
         current = self._current
         started_at = node_started_at = self._clock()
 
@@ -158,3 +168,7 @@ class Encodings:
         excess = sum(each.nbytes for each in self._cache.values()) - _CACHE_BYTES
         while excess > 0:
             excess -= self._cache.popitem(last=False)[1].nbytes
+
+
+def _parties(sequence: Sequence) -> tuple[object, ...]:
+    return sequence.job.caller.tenant, sequence.job.caller, id(sequence.job)

@@ -28,6 +28,7 @@ from evenstream_backend.engine.threads import ThreadTuner
 from evenstream_backend.engine.totals import Totals
 
 _AWAIT_S = 0.01
+_WRITE_OUT_EVERY_S = 1.0
 _IDLE_COPY_S = 1.0
 """The longest copy for the disk tier while nothing runs. A newcomer would have to wait for it."""
 
@@ -66,7 +67,7 @@ class Engine:
         self.threads = ThreadTuner(policy.thread_counts)
         self._clock = clock
         self._disk = disk
-        self._is_writing_out = False
+        self._is_writing_out, self._wrote_out_at = False, clock()
 
         ram, apart = RamTier(policy.cache_ram_bytes), policy.keeps_batches_apart
         self._cache: PrefixCache
@@ -122,7 +123,9 @@ class Engine:
         if work.decodes or work.prefills or work.media:
             self.totals.steps += 1
             self.totals.step_seconds += self._clock() - started_at
-            self._is_writing_out = self._cache.write_out(started_at + self.gap_s - self._clock())
+            if started_at > self._wrote_out_at + _WRITE_OUT_EVERY_S:
+                self._wrote_out_at = started_at
+                self._cache.write_out(started_at + self.gap_s - self._clock())
             return True
         return self._idle(before_pass)
 
@@ -207,7 +210,6 @@ class Engine:
         elif encoding:
             before_pass(budget_s)
             with self.scheduler.isolating(encoding):
-                self.scheduler.ledger.charge(encoding.job.caller, 1)
                 self._encodings.encode(encoding, wanted[encoding], budget_s)
 
 

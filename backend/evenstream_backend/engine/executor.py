@@ -61,6 +61,8 @@ class Executor:
         try:
             logits = self._runner.run(feeds, depth, [share.sequence.job for share in shares], load)
         except Aborted:
+            for share in shares:  # Some tiles can be undone only as a whole.
+                self._slots.truncate(share.slot, len(share.slot.tokens))
             return
         except DecodeFailed as failure:
             self._recover(shares, failure)

@@ -92,7 +92,8 @@ class PoolPlanner(StepPlanner):
             step.add(decode, 1, 1)
         share = 0.5 if prefills else 1
         self._add_forced(step, decodes, share * gap_s, int(share * self.max_batch))
-        self._add_drafts(step, decodes, share * gap_s, min(share * self.max_batch - step.num_tokens, num_spare_cells))
+        room = share * self.max_batch - step.num_tokens, share * MAX_LOGITS - step.num_logits, num_spare_cells
+        self._add_drafts(step, decodes, share * gap_s, min(room))
         if prefills:
             within_gap_s = max(gap_s - spent_s, (1 + LEAST_PROMPT_SHARE) * step.seconds)
             budget_s = within_gap_s if decodes else GAPS_WITH_NO_DECODE * gap_s
@@ -110,7 +111,7 @@ class PoolPlanner(StepPlanner):
         if not guesses:
             return
         guesses.sort(key=lambda guess: -guess[0])
-        del guesses[max(int(min(max_tokens, MAX_LOGITS - step.num_logits)), 0) :]
+        del guesses[max(int(max_tokens), 0) :]
         num_expected, num_added = float(step.num_tokens), 0
         best_rate, best_count = _DRAFT_MARGIN * num_expected / step.seconds, 0
         for chance, decode in guesses:

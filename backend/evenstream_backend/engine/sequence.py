@@ -6,7 +6,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from evenstream.errors import BadRequest, EvenstreamError
 from evenstream_backend.engine.constraint import Constraint, CostlyConstraint, Logits, Verdict
@@ -132,7 +132,7 @@ class Sequence:
         self.guesser = NgramProposer(self.tokens)
         self.may_draft = True
         self._constraint = None if job.prefill_only else constraint
-        self._costly = constraint if isinstance(constraint, CostlyConstraint) else None
+        self._costly = cast(CostlyConstraint, constraint) if hasattr(constraint, "pending") else None
         self.is_settled = self._constraint is None
         """Nothing more can be appended without another pass. Until then it sits out."""
         self.awaited: Future[Any] | None = None

@@ -20,7 +20,7 @@ class Work(NamedTuple):
     decodes: list[Decode]
     prefills: list[Prefill]
     media: list[tuple[Slot, Sequence, MediaSpan]]
-    """The sequences that have come to a tile, in their turn."""
+    """The sequences that have come to a tile, the one served longest ago first."""
 
 
 class Surveyor:
@@ -60,7 +60,7 @@ class Surveyor:
                     work.media.append((slot, sequence, span))
                 else:
                     work.prefills.append(prefill)
-        work.media.sort(key=lambda each: (self._scheduler.ledger.served(each[1].job.caller), each[0].used_at))
+        work.media.sort(key=lambda each: each[0].used_at)
         return work
 
     def share(self, index: int, width: int, offer: DraftEstimate | None) -> Share:

@@ -37,7 +37,7 @@ def test_a_running_stream_keeps_its_gap_while_a_long_prompt_is_read(max_gap_s, l
     rig.run(lambda: len(running.tokens) > 5)
     newcomer = rig.ask(prose(3000, 1), max_tokens=1)
     assert newcomer.tokens == continuation(prose(3000, 1), 1)
-    assert limit_s * 0.7 < max(gaps(running)) <= limit_s * 1.1
+    assert limit_s * 0.7 < running.worst_gap <= limit_s * 1.1
 
 
 def test_the_last_chunk_of_a_deep_prompt_keeps_the_gap_too():
@@ -46,7 +46,7 @@ def test_the_last_chunk_of_a_deep_prompt_keeps_the_gap_too():
     rig.run(lambda: len(running.tokens) > 5)
     rig.ask(prose(6000, 1), max_tokens=1)
     rig.engine.step()
-    assert max(gaps(running)) <= 0.11
+    assert running.worst_gap <= 0.11
 
 
 def test_chunks_shrink_when_the_machine_slows_down():
@@ -165,12 +165,24 @@ def test_a_constraint_that_raises_ends_only_its_request():
     assert other.tokens == continuation(prose(5, 1), 8)
 
 
-def test_deterministic_mode_reads_prompts_in_batches_and_output_singly():
+@pytest.mark.parametrize("length", [40, 41])
+def test_deterministic_mode_reads_prompts_in_batches_and_output_singly(length):
     rig = Rig(EngineConfig(max_gap_s=0.001, deterministic=True))
-    first = rig.ask(prose(41, 0), max_tokens=20)
-    rig.model.passes.clear()
-    second = rig.ask(prose(41, 0) + first.tokens + prose(4, 1), max_tokens=3)
-    widths = [len(feeds[0].tokens) for feeds in rig.model.passes]
-    assert second.job.num_cached == 41
-    assert widths[-2:] == [1, 1]
-    assert min(widths[:-2]) >= 2
+
+    def widths_of(prompt):
+        rig.model.passes.clear()
+        answer = rig.ask(prompt, max_tokens=3)
+        return answer, [len(feeds[0].tokens) for feeds in rig.model.passes]
+
+    first, cold = widths_of(prose(length, 0))
+    second, warm = widths_of(prose(length, 0) + first.tokens + prose(4, 1))
+    assert second.job.num_cached == length
+    assert cold[-2:] == warm[-2:] == [1, 1]
+    assert min(cold[:-2] + warm[:-2]) >= 2
+
+
+def test_a_prompt_may_be_read_into_the_cache_with_no_token_drawn():
+    rig = Rig()
+    warming = rig.ask(prose(300, 0), prefill_only=True)
+    assert (warming.tokens, warming.outcomes) == ([], [FinishReason.LENGTH])
+    assert rig.ask(prose(300, 0) + prose(5, 1)).job.num_cached == 300

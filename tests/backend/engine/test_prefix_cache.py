@@ -90,6 +90,24 @@ def test_a_state_that_cannot_rewind_is_saved_where_prompts_part(kind):
     assert [ask_and_check(rig, prompt) for prompt in [*prompts, prompts[0]]] == [0, 0, 400, 692]
 
 
+@pytest.mark.parametrize("pool_tokens", [None, 4096])
+@pytest.mark.parametrize("kind", ["sliding", "recurrent"])
+def test_a_second_turn_beside_a_stream_is_cached_though_a_whole_copy_would_take_too_long(kind, pool_tokens):
+    rig = Rig(WITH_RAM, kind=kind, pool_tokens=pool_tokens)
+    rig.model.bytes_a_token = 10**9
+    running = rig.submit(prose(5, 9), max_tokens=2000)
+    rig.run(lambda: running.tokens)
+    rig.ask(SYSTEM, max_tokens=450)
+    assert ask_and_check(rig, SYSTEM[:-3] + prose(20, 1)) == 392
+
+
+def test_keys_of_one_group_share_the_cache():
+    rig = Rig()
+    rig.ask(SYSTEM, caller=Caller("a"), cache_group="team")
+    assert ask_and_check(rig, SYSTEM, caller=Caller("b"), cache_group="team") == 398
+    assert ask_and_check(rig, SYSTEM, caller=Caller("team")) == 0
+
+
 def test_a_copy_that_would_break_a_running_streams_gap_is_not_made():
     rig = Rig(EngineConfig(max_gap_s=1e-7, cache_ram_bytes=10**6))
     running = rig.submit(SYSTEM + prose(30, 1), max_tokens=1000)

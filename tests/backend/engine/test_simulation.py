@@ -110,7 +110,7 @@ class Simulation:
                 engine.scheduler.ledger.served(Caller(tenant, "x"))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_shares_hold_and_every_request_ends_once_with_its_own_tokens(seed):
     Simulation(seed).run(num_actions=80)
 

@@ -1,3 +1,5 @@
+from concurrent.futures import Future
+
 import numpy as np
 import pytest
 
@@ -78,6 +80,16 @@ def test_a_bad_draft_model_is_left_alone(rule, slowness):
     assert drafted_s <= plain_s * 1.03
 
 
+@pytest.mark.parametrize("fault", ["fails", "gives NaN"])
+def test_a_draft_model_that_breaks_costs_only_its_drafts(fault, caplog):
+    clock = FakeClock()
+    small = FakeModel(clock, slowness=0.05)
+    rig = Rig(drafter=ModelDrafter(small, warm_up(small, clock), clock, VOCABULARY_SIZE), clock=clock)
+    small.decode = lambda feeds: 1 / 0 if fault == "fails" else np.full((1, VOCABULARY_SIZE), np.nan, np.float32)
+    assert rig.ask(prose(20, 0), max_tokens=30).tokens == continuation(prose(20, 0), 30)
+    assert caplog.text.count("without drafts") == 1
+
+
 class Form:
     """A constraint that follows a list in which None is the model's choice."""
 
@@ -102,9 +114,10 @@ class Form:
 FORM = [20, 21, 22, None, *range(30, 40), None, 40, 41]
 
 
+@pytest.mark.parametrize("pool_tokens", [None, 4096])
 @pytest.mark.parametrize("kind", ["attention", "recurrent"])
-def test_forced_tokens_go_in_together_and_the_last_ones_need_no_pass(kind):
-    rig = Rig(kind=kind)
+def test_forced_tokens_go_in_together_and_the_last_ones_need_no_pass(kind, pool_tokens):
+    rig = Rig(kind=kind, pool_tokens=pool_tokens)
     answer = rig.ask([11, 12], max_tokens=100, constraint=Form(FORM))
     assert [len(feeds[0].tokens) for feeds in rig.model.passes] == [5, 11]
     assert answer.tokens[14] == by_history([11, 12, *answer.tokens[:14]])
@@ -132,3 +145,60 @@ def test_a_neighbour_is_unharmed_by_the_padding_of_a_wide_pass():
     rig.run()
     assert any(len(feeds) == 2 and len(feeds[0].tokens) > 1 for feeds in rig.model.passes)
     assert neighbour.tokens == continuation(prose(5, 0), 20)
+
+
+class SlowForm(Form):
+    """Each of its answers is late until the test completes `work`. It fails if it is asked too early."""
+
+    def __init__(self, tokens):
+        super().__init__(tokens)
+        self.asked, self.work, self.num_releases = None, Future(), 0
+
+    def pending(self, logits=None):
+        if self.asked != (question := (len(self.rest), logits is None)):
+            self.asked, self.work = question, Future()
+        return None if self.work.done() else self.work
+
+    def release(self):
+        self.num_releases += 1
+
+    def restrict(self, logits):
+        assert (self.work.done(), self.asked) == (True, (len(self.rest), False))
+        super().restrict(logits)
+
+    @property
+    def verdict(self):
+        assert (self.work.done(), self.asked) == (True, (len(self.rest), True))
+        return super().verdict
+
+
+@pytest.mark.parametrize("pool_tokens", [None, 4096])
+def test_a_request_whose_mask_is_late_sits_out_and_gives_the_same_text(pool_tokens):
+    rig, form = Rig(pool_tokens=pool_tokens), SlowForm(FORM)
+    late, other = rig.submit([11, 12], max_tokens=100, constraint=form), rig.submit(prose(5, 0), max_tokens=1000)
+    while not late.outcomes:
+        num_before = len(other.tokens)
+        for _ in range(3):
+            rig.engine.step()
+        assert len(other.tokens) == num_before + 3
+        if not form.work.done():
+            form.work.set_result(None)
+    assert late.tokens == Rig().ask([11, 12], max_tokens=100, constraint=Form(FORM)).tokens
+    assert (late.outcomes, form.num_releases) == ([FinishReason.STOP], 1)
+
+
+def test_a_hang_up_releases_a_mask_that_never_comes():
+    rig, form = Rig(), SlowForm(FORM)
+    stuck = rig.submit([11, 12], constraint=form)
+    assert rig.engine.step()
+    rig.cancel(stuck)
+    assert (rig.run(), form.num_releases) == (0, 1)
+
+
+def test_a_long_forced_run_is_appended_over_several_steps():
+    rig, form = Rig(), [None, *prose(500, 0), None]
+    answer = rig.submit([11], max_tokens=600, constraint=Form(form))
+    rig.engine.step()
+    assert len(answer.tokens) < 100
+    rig.run()
+    assert answer.tokens[1:] == [*form[1:-1], by_history([11, *answer.tokens[:-1]])]

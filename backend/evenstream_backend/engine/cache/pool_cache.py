@@ -11,6 +11,7 @@ from evenstream_backend.engine.cache.prefix_cache import LEAST_GAIN, LEAST_WORTH
 from evenstream_backend.engine.cache.ram_tier import RamTier, Saved
 from evenstream_backend.engine.cache.slots import Running, Slot, Slots
 from evenstream_backend.engine.sequence import Sequence
+from evenstream_backend.tokens import outside_media
 
 _HEADROOM = 64
 """A sequence starts only if all can then grow by this much, so that it is not preempted at once."""
@@ -95,7 +96,8 @@ class PoolCache(PrefixCache):
             return
         spare = min(spares, key=lambda spare: (bool(spare.tokens), spare.used_at))
         self._keep_if_long(spare, budget_s)
-        self._slots.share(slot, spare, len(slot.tokens))
+        length = len(slot.tokens)
+        self._slots.share(slot, spare, length if slot.tokens[-1] >= 0 else outside_media(slot.tokens, length - 1))
         spare.cache_key, spare.max_shareable, spare.used_at = slot.cache_key, slot.max_shareable, slot.used_at
         spare.is_unwritten = slot.is_unwritten
 

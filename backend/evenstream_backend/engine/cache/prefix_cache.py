@@ -122,7 +122,9 @@ class PrefixCache:
             return
         size = self._model.state_size(slot.index)
         if size <= self._ram.max_bytes and self._slots.copy_s(size) <= budget_s:
-            self._ram.add(self._save(slot))
+            self._ram.add(saved := self._save(slot))
+            if self._disk and self._disk.num_lacking(saved.cache_key, saved.tokens) >= LEAST_WORTH_SAVING:
+                self._disk.write(saved)
 
     def checkpoint(self, slot: Slot, budget_s: float) -> None:
         """The checkpoint itself needs no budget: its size is the model's, however long the prompt."""
