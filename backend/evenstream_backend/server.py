@@ -56,8 +56,10 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _STOP_GRACE_S = 1.0
-_GIL_SWITCH_S = 0.001
-"""The engine waits this long for the GIL each time that a busy worker thread has it."""
+_FLUSH_S = 10
+"""For the engine to end its pass and write its cached prompts to disk."""
+_GIL_SWITCH_S = 0.0002
+"""The engine waits this long for the GIL each time that a busy worker thread has it: some ten times a token."""
 
 
 def run(settings: BackendSettings, keys: ApiKeys | None = None) -> None:
@@ -75,16 +77,16 @@ async def _serve(
     model: Generator | Pooler, settings: BackendSettings, keys: ApiKeys, credentials: grpc.ServerCredentials | None
 ) -> None:
     event_loop = asyncio.get_running_loop()
-    board, workers = RecentStats(), Workers()
+    stats, workers = RecentStats(), Workers()
     usage = DirectUsage(settings, keys, model.info.name)
-    tracker = Tracker(board, usage)
+    tracker = Tracker(stats, usage)
     service = (
         Generation(model, settings, tracker, workers)
         if isinstance(model, Generator)
         else Pooling(model, settings, workers)
     )
     health = Health([SERVICE])
-    servicer = Servicer(service, tracker, board, workers, health, keys, usage=usage)
+    servicer = Servicer(service, tracker, stats, workers, health, keys, usage=usage)
     server = _grpc_server(servicer)
     address = _listen(server, settings, credentials)
 
@@ -106,7 +108,7 @@ async def _serve(
         await server.stop(_STOP_GRACE_S)
     await usage.close()
     workers.close()
-    service.loop.stop(_STOP_GRACE_S)
+    service.loop.stop(_FLUSH_S)
     if service.loop.fault(math.inf):  # Its thread has ended, so no pass can be using the model.
         model.close()
 

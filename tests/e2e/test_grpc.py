@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import subprocess
+from datetime import datetime
 
 import grpc
 import pytest
@@ -12,12 +14,14 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from evenstream import AsyncClient
+from evenstream import AsyncClient, Client
 from evenstream.channel import open_channel
-from evenstream.errors import BadRequest, TimedOut, Unauthenticated
+from evenstream.errors import BadRequest, Cancelled, TimedOut, Unauthenticated
 from evenstream.v1 import inference_pb2 as pb
+from evenstream.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.programs import require_program
 from tests.support.rpc import ENDLESS, QUESTION, chat, generate, long_prompt, read_until
+from tests.support.servers import Server
 
 
 def test_grpcurl_finds_the_service_by_reflection_and_streams(server):
@@ -192,17 +196,108 @@ def test_a_stream_and_a_question_go_on_while_a_long_prompt_is_read(server):
     server.wait_until_idle()
 
 
-def test_a_key_closes_everything_but_health_and_separates_caches(start_server):
-    server = start_server("--api-key", "one", "--api-key", "two", "--max-context", 256, command="backend")
+def test_a_prompt_can_be_read_into_the_cache_alone_and_the_first_delta_tells_of_it(server):
+    prompt = long_prompt(60, seed=77)
+    warming = generate(server, prompt_token_ids=prompt, prefill_only=True)
+    assert (warming.token_ids, warming.finished.usage.cached_tokens) == ([], 0)
+    stream = server.grpc.generate(pb.GenerateRequest(prompt_token_ids=prompt, max_tokens=1))
+    assert read_until(stream, "delta").cached_tokens == read_until(stream, "finished").usage.cached_tokens > 50
+
+
+def test_the_end_token_has_logprobs_of_its_own(server):
+    end = 2  # The starter's <|im_end|>.
+    request = pb.GenerateRequest(**QUESTION, top_logprobs=1, logit_bias={end: 100})
+    delta = read_until(server.grpc.generate(request), "delta")
+    assert (list(delta.token_ids), list(delta.logprobs), delta.end_logprobs.chosen.token_id) == ([end], [], end)
+    assert delta.end_logprobs.chosen.logprob < delta.end_logprobs.top[0].logprob
+
+
+def test_parts_follow_the_content_and_a_turn_can_be_left_open(server):
+    def text_of(*messages, **options):
+        with open_channel(server.grpc_target) as channel:
+            request = pb.TokenizeRequest(messages=[*chat("Hi"), *messages], with_pieces=True, **options)
+            return b"".join(InferenceServiceStub(channel).Tokenize(request).pieces).decode()
+
+    assert text_of().endswith("Hi<|im_end|>\n<|im_start|>assistant\n")
+    assert text_of(add_generation_prompt=False).endswith("Hi<|im_end|>\n")
+    last = {"role": "assistant", "content": "One", "parts": [{"text": "two"}]}
+    assert re.search(r"assistant\nOne\s*two$", text_of(last, continue_final_message=True))
+
+
+def test_a_prompt_or_a_history_is_cut_only_when_asked(server):
+    cut = generate(server, prompt_token_ids=long_prompt(5000, seed=1), truncate_prompt_tokens=9, max_tokens=1)
+    assert cut.accepted.prompt_tokens == 9
+    history = [{"role": "user", "content": "word " * 5000}, {"role": "assistant", "content": "Yes."}, chat("Hi")[1]]
+    accepted = generate(server, messages=history, truncate_history=True, max_tokens=1).accepted
+    assert accepted.dropped_messages == 2
+    assert datetime.fromisoformat(accepted.prompt_time).tzinfo
+    with pytest.raises(BadRequest, match="maximum context"):
+        generate(server, messages=history)
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ({"resume": {"prompt_time": "noon"}}, "resume.prompt_time"),
+        ({"tools": [{"name": "f", "parameters": "{}", "text_input": {}}]}, "tools[0].parameters"),
+        ({"chat_template_kwargs": {"notes": "a" * 2**22}}, "chat_template_kwargs"),
+        ({"messages": [{"role": "user", "parts": [{}] * 100_001}]}, "messages"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_option_is_named(server, fields, field):
+    with pytest.raises(BadRequest) as refusal:
+        generate(server, **QUESTION | fields)
+    assert refusal.value.field == field
+
+
+@pytest.fixture(scope="module")
+def keyed():
+    keys = "--api-key", "one", "--api-key", "two", "--api-key", "three"
+    with Server("backend", *keys, "--max-context", 2048, "--parallel", 2) as server:
+        yield server.wait_until_ready()
+
+
+def test_only_an_admin_sees_and_cancels_the_requests_of_other_keys(keyed):
+    with Client(keyed.grpc_target, api_key="two") as owner, open_channel(keyed.grpc_target) as channel:
+        stream = owner.generate(pb.GenerateRequest(**ENDLESS), request_id="private")
+        read_until(stream, "delta")
+        stub = InferenceServiceStub(channel)
+
+        def ask(method, key, request):
+            return method(request, metadata=[("authorization", f"Bearer {key}")])
+
+        for key, own_only, sees in (
+            ("one", False, True),
+            ("two", True, True),
+            ("three", False, False),
+            ("one", True, False),
+        ):
+            status = ask(stub.GetStatus, key, pb.GetStatusRequest(own_only=own_only))
+            (slot,) = (slot for slot in status.slots if slot.phase == slot.PHASE_WRITING)
+            assert [bool(each) for each in (slot.request_id, slot.prompt_tokens, slot.held_tokens)] == [sees] * 3
+        for key, own_only, count in ("three", False, 0), ("one", True, 0), ("one", False, 1):
+            assert (
+                ask(stub.Cancel, key, pb.CancelRequest(request_id="private", own_only=own_only)).num_cancelled == count
+            )
+        with pytest.raises(Cancelled):
+            list(stream)
+        shown = ["private" in str(ask(stub.GetStatus, key, pb.GetStatusRequest())) for key in ("two", "three")]
+        assert shown == [True, False]
+
+
+def test_a_key_closes_everything_but_health_and_separates_caches(keyed):
+    server = keyed
     with open_channel(server.grpc_target) as channel:
         assert HealthStub(channel).Check(HealthCheckRequest()).status == HealthCheckResponse.SERVING
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             ProtoReflectionDescriptorDatabase(channel).get_services()
-    for key in (None, "three"):
+    for key in (None, "four"):
         with pytest.raises(Unauthenticated):
             generate(server, api_key=key, **QUESTION)
     num_cached = [
-        generate(server, api_key=key, **QUESTION).finished.usage.cached_tokens for key in ("one", "two", "two")
+        generate(server, api_key=key, **QUESTION).finished.usage.cached_tokens for key in ("one", "three", "three")
     ]
     assert num_cached[:2] == [0, 0]
     assert num_cached[2] > 0

@@ -2,6 +2,7 @@
 
 import pytest
 
+from evenstream._shared.access import Key
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.engine.sequence import Phase
 from evenstream_backend.rpc.tracker import Call, ChoiceEnd
@@ -34,6 +35,23 @@ def test_the_engine_s_state_is_read_at_the_scrape(metrics):
     assert scrape.total("kv_cache_usage_perc") == 0.1  # An idle slot's tokens can be given up, so they do not count.
     assert (scrape.total("prompt_tokens_total"), scrape.total("generation_tokens_total")) == (15, 7)
     assert all(LABELS.items() <= sample.labels.items() for sample in scrape.samples)
+
+
+def test_a_pool_counts_a_shared_prefix_once_and_the_kernels_are_named():
+    status = pb.GetStatusResponse(limits={"kv_pool_tokens": 200, "kv_pool_used_tokens": 50}, model={"kernels": "stock"})
+    status.slots.extend([STATUS.slots[0]] * 2)
+    scrape = Scrape(Metrics(lambda: status, LABELS).render())
+
+    assert (scrape.total("kv_cache_usage_perc"), scrape.total("kv_cache_tokens")) == (0.25, 200)
+    assert scrape.total("model_info", kernels="stock") == 1
+
+
+@pytest.mark.parametrize("by_key", [True, False])
+def test_a_keys_name_is_a_label_only_where_keys_are_checked(by_key):
+    metrics, key = Metrics(lambda: STATUS, LABELS, by_key=by_key), Key.unnamed("secret")
+    metrics.call_ended(make_call(key=key))
+
+    assert Scrape(metrics.render()).total("key_calls_total", key=key.name) == by_key
 
 
 def test_a_finished_choice_is_timed_stretch_by_stretch_and_gap_by_gap(metrics):

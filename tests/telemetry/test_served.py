@@ -1,6 +1,7 @@
 """Metrics, traces and logs of real processes."""
 
 import json
+import os
 import re
 import secrets
 import subprocess
@@ -186,7 +187,7 @@ def test_an_embedder_has_metrics_and_spans_too(start_server, watched):
 
 def test_the_standard_variables_turn_tracing_on_and_an_exit_sends_the_last_spans(start_server):
     with Collector() as collector:
-        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_SERVICE_NAME": "mine"}
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url.removeprefix("http://"), "OTEL_SERVICE_NAME": "mine"}
         env |= dict.fromkeys(PROMPT_EXPORTS, "600000")
         flags = "--backend", f"127.0.0.1:{free_port()}", "--backend-wait-s", 0
         gateway = start_server(*flags, command="gateway", wait=False, env=env)
@@ -210,7 +211,7 @@ with open_tracer(SharedSettings(), "name") as tracer:
 import evenstream_gateway.server
 assert "opentelemetry.sdk" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", code], check=True, env={})
+    subprocess.run([sys.executable, "-c", code], check=True, env={"PYTHONPATH": os.environ.get("PYTHONPATH", "")})
 
 
 @pytest.mark.parametrize("endpoint", ["localhost:4317", "http://localhost:port"])

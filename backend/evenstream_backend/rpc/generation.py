@@ -8,6 +8,7 @@ from typing import Any
 from evenstream.errors import BadRequest, Overloaded, TimedOut
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.cancellation import check_cancelled
+from evenstream_backend.engine.constraint import CostlyConstraint
 from evenstream_backend.engine.loop import EngineLoop
 from evenstream_backend.engine.sequence import Caller, Sequence, SequenceGroup
 from evenstream_backend.loading.generator import Generator
@@ -64,7 +65,12 @@ class JobMaker:
             if not choice.finished:
                 constraint, parser = prepared.start(index)
                 listener = ChoiceListener(index, parser, vocabulary, route, capped=prepared.capped)
-                self._replay(job.add_choice(index, listener, constraint), choice, f"resume.choices[{index}].token_ids")
+                sequence = job.add_choice(index, listener, constraint)
+                try:
+                    self._replay(sequence, choice, f"resume.choices[{index}].token_ids")
+                finally:
+                    if isinstance(constraint, CostlyConstraint):
+                        constraint.release()  # It needs no helper while it waits for a slot.
                 listener.forget()
         accepted = pb.Accepted(
             request_id=call.request_id,
@@ -109,14 +115,14 @@ class JobMaker:
 class Generation(Service):
     def __init__(self, model: Generator, settings: BackendSettings, tracker: Tracker, workers: Workers) -> None:
         interval_s = min(settings.coalesce_ms / 1000, model.engine.gap_s)
-        courier = OutputDispatcher(asyncio.get_running_loop().call_soon_threadsafe, interval_s)
+        dispatcher = OutputDispatcher(asyncio.get_running_loop().call_soon_threadsafe, interval_s)
         self.info = model.info
         self.vocabulary = model.vocabulary
-        self.loop: EngineLoop[SequenceGroup] = EngineLoop(model.engine, courier.before_wait)
+        self.loop: EngineLoop[SequenceGroup] = EngineLoop(model.engine, dispatcher.before_wait)
         self._model = model
         self._settings = settings
         self._workers = workers
-        self._jobs = JobMaker(model, courier, tracker.observers)
+        self._jobs = JobMaker(model, dispatcher, tracker.observers)
         self._admission = Admission(model.engine.model.num_slots, settings.max_queue)
 
     async def generate(self, message: pb.GenerateRequest, call: Call, context: "Context[Any, Any]") -> None:

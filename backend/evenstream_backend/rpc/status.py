@@ -75,13 +75,18 @@ def describe_engine(engine: Engine, viewer: str | None = None) -> pb.GetStatusRe
         max_gap_ms=engine.gap_s * 1000,
         threads=engine.threads.count,
         deterministic=engine.policy.deterministic,
+        kv_pool_tokens=engine.model.pool_tokens,
+        kv_pool_used_tokens=engine.pool_used_tokens,
     )
+    totals = pb.Totals(**asdict(engine.totals))
+    totals.encoded_tiles, totals.cached_tiles = engine.encodes.num_tiles, engine.encodes.num_cached_tiles
+    totals.encode_seconds = engine.encodes.seconds
     return pb.GetStatusResponse(
         limits=limits,
         slots=[_describe_slot(index, slot, viewer) for index, slot in enumerate(engine.slots)],
         num_waiting=len(engine.scheduler.waiting),
         waiting_request_ids=_ids((each.job for each in engine.scheduler.waiting), viewer),
-        totals=pb.Totals(**asdict(engine.totals)),
+        totals=totals,
     )
 
 
