@@ -8,7 +8,6 @@ from typing import Any
 from evenstream.errors import BadRequest, Overloaded, TimedOut
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.cancellation import check_cancelled
-from evenstream_backend.engine.constraint import CostlyConstraint
 from evenstream_backend.engine.loop import EngineLoop
 from evenstream_backend.engine.sequence import Caller, Sequence, SequenceGroup
 from evenstream_backend.loading.generator import Generator
@@ -69,8 +68,7 @@ class JobMaker:
                 try:
                     self._replay(sequence, choice, f"resume.choices[{index}].token_ids")
                 finally:
-                    if isinstance(constraint, CostlyConstraint):
-                        constraint.release()  # It needs no helper while it waits for a slot.
+                    sequence.release()  # Its constraint needs no helper while it waits for a slot.
                 listener.forget()
         accepted = pb.Accepted(
             request_id=call.request_id,
