@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from evenstream_cli.bench.errors import BenchError
-from evenstream_cli.bench.scenarios import caching, cancelling, hostile, schemas, sharing, speed, vectors
+from evenstream_cli.bench.scenarios import batches, caching, cancelling, hostile, schemas, sharing, speed, vectors
 from evenstream_cli.bench.scenarios.base import Scenario
 
 SCENARIOS = {
@@ -30,6 +30,7 @@ SCENARIOS = {
         sharing.mixed,
         speed.sustained,
         speed.watched,
+        batches.beside_batch,
         vectors.embeddings,
     )
 }
