@@ -2,6 +2,7 @@
 
 import random
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -17,17 +18,26 @@ from tests.support.fake_engine import Rig
 OPTIONS = ContextOptions(num_slots=3, max_context=1024, max_batch=64, max_logits=64, threads=1)
 
 
+@pytest.fixture(params=["regions", "pool"])
+def options(request, weights):
+    if request.param == "regions":
+        return OPTIONS
+    if not weights.kernels.attends("f16"):
+        pytest.skip("a pool is used only with our attention")
+    return replace(OPTIONS, flash_attention=True, pool_tokens=2048)
+
+
 @pytest.fixture
-def context(weights):
-    opened = LlamaContext(weights, OPTIONS)
+def context(weights, options):
+    opened = LlamaContext(weights, options)
     yield opened
     opened.close()
 
 
 @pytest.fixture
-def uncached(weights):
+def uncached(weights, options):
     """Greedy decoding with none of the engine, from an empty slot."""
-    context = LlamaContext(weights, OPTIONS)
+    context = LlamaContext(weights, options)
 
     def continuation(prompt, count):
         context.truncate(0, 0)
@@ -62,6 +72,21 @@ def test_every_kind_of_reuse_gives_the_uncached_answer(context, uncached):
     for answer in [*answers, *next_turns]:
         assert answer.tokens == uncached(answer.job.prompt.tolist(), answer.job.max_tokens)
     assert min(answer.job.num_cached for answer in [*answers[1:3], *next_turns]) >= 500
+
+
+def test_a_second_turn_beside_a_running_stream_is_cached_and_right(context, uncached):
+    config = EngineConfig(cache_ram_bytes=10**8, max_gap_s=5e-5)  # Too short for a copy of a whole state.
+    rig = Rig(config, model=context, clock=time.monotonic)
+    prompt = letters(400, 0)
+    first = rig.submit(prompt, max_tokens=60)
+    rig.run(lambda: rig.totals.prompt_tokens >= 300)
+    stream = rig.submit(letters(5, 9), max_tokens=1000)
+    rig.run(lambda: first.outcomes)
+    # A template rewrites the end of the last prompt, and drops the reasoning of its answer.
+    second = rig.ask([*prompt[:-3], *letters(20, 1)], max_tokens=10)
+    assert 60 < len(stream.tokens) < 1000
+    assert second.job.num_cached >= 0.9 * len(second.job.prompt)
+    assert second.tokens == uncached(second.job.prompt.tolist(), 10)
 
 
 def test_wrong_drafts_are_undone_far_past_the_window(context, uncached):
