@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evenstream_backend.constraints.schema.contradictions import types_of
-from evenstream_backend.constraints.schema.document import Keywords, Schema, child, fault
+from evenstream_backend.constraints.schema.document import Keywords, Schema, child, unsatisfiable
 from evenstream_backend.constraints.schema.keywords import FORMS
 from evenstream_backend.constraints.schema.scalars import Skip, counts, exact_pattern, objection
 
@@ -34,7 +34,7 @@ class Container:
         if (rest := self._rest(tail, "unevaluatedItems")) is not None:
             kept["items"] = rest
         if False in [*kept.get("prefixItems", ()), rest][: kept.get("minItems", 0)]:
-            raise fault(self.path, f"can never be satisfied: it allows fewer items than minItems, {kept['minItems']}.")
+            raise unsatisfiable(self.path, f"it allows fewer items than minItems, {kept['minItems']}")
         if "prefixItems" in kept and not self.is_shared and not kept.keys() & {"minItems", "maxItems"}:
             # Some generators give a tuple no length, though their parsers accept only the whole of it.
             kept["minItems"] = [*kept["prefixItems"], False].index(False)
@@ -122,7 +122,7 @@ class Container:
         properties, required = kept.get("properties", {}), kept.get("required", [])
         is_closed = kept.get("additionalProperties") is False and "patternProperties" not in kept
         if is_closed and bounds.get("minProperties", 0) > len(properties):
-            raise fault(self.path, "can never be satisfied: it allows fewer properties than minProperties.")
+            raise unsatisfiable(self.path, "it allows fewer properties than minProperties")
         if bounds.get("minProperties", 0) <= len(required):
             bounds.pop("minProperties", None)
         if is_closed and bounds.get("maxProperties", 0) >= len(properties):

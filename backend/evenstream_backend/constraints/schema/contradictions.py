@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from evenstream_backend.constraints.schema.document import Document, Keywords, Schema, show
-from evenstream_backend.constraints.schema.keywords import TYPES, check_keywords, is_number
+from evenstream_backend.constraints.schema.keywords import TYPES, check_forms, is_number
 
 _MAX_STEPS = 500
 _MAX_DEPTH = 12
@@ -17,8 +17,11 @@ _COUNTS = {"string": "Length", "array": "Items", "object": "Properties"}
 _TYPE_OF = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", type(None): "null"}
 
 
-def endless(definitions: dict[str, Schema], check_time: Callable[[], None]) -> list[str]:
-    """The references, among rewritten `definitions`, that no finite document satisfies."""
+def endless(definitions: dict[str, Schema], check_time: Callable[[], None], *, counts_false: bool = False) -> list[str]:
+    """The references, among rewritten `definitions`, that no finite document satisfies.
+
+    Without `counts_false`, only for want of an end to their recursion.
+    """
     finite: set[str] = set()
     num_known = -1
     while len(finite) > num_known:
@@ -26,24 +29,24 @@ def endless(definitions: dict[str, Schema], check_time: Callable[[], None]) -> l
         num_known = len(finite)
         # A definition comes after its first user, so most are settled in one backward pass.
         for reference, schema in reversed(definitions.items()):
-            if reference not in finite and _can_end(schema, finite):
+            if reference not in finite and can_end(schema, finite, counts_false=counts_false):
                 finite.add(reference)
     return [reference for reference in definitions if reference not in finite]
 
 
-def _can_end(schema: Schema, finite: set[str]) -> bool:
+def can_end(schema: Schema, finite: set[str], *, counts_false: bool) -> bool:
     if isinstance(schema, bool):
-        return True
+        return schema or not counts_false
     needed = list(schema.get("allOf", ()))
     if types_of(schema) == {"object"}:
-        other = schema.get("additionalProperties", True)
+        other = "patternProperties" in schema or schema.get("additionalProperties", True)
         needed += [schema.get("properties", {}).get(name, other) for name in schema.get("required", ())]
     if types_of(schema) == {"array"}:
         needed += [*schema.get("prefixItems", ()), schema.get("items", True)][: schema.get("minItems", 0)]
     return (
         ("$ref" not in schema or schema["$ref"] in finite)
-        and all(_can_end(part, finite) for part in needed)
-        and any(_can_end(branch, finite) for branch in schema.get("anyOf", [True]))
+        and all(can_end(part, finite, counts_false=counts_false) for part in needed)
+        and any(can_end(branch, finite, counts_false=counts_false) for branch in schema.get("anyOf", [True]))
     )
 
 
@@ -64,7 +67,7 @@ class Prover:
             if node is False:
                 return "it is forbidden"
             if node is not True:
-                check_keywords(node, path)
+                check_forms(node, path)
                 parts.append((node, path))
                 pending += [] if node.get("nullable") else self._conjuncts(node, path)
         if pending or depth > _MAX_DEPTH:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from evenstream.errors import BadRequest
 from evenstream.limits import MAX_JSON_DEPTH, MAX_SCHEMA_BYTES
+from evenstream_backend.cancellation import check_cancelled
 
 Keywords = dict[str, Any]
 Schema = Keywords | bool
@@ -20,6 +21,14 @@ _MAX_STEP_CHARS = 64
 
 def fault(path: str, problem: str, *, code: str = "invalid_schema") -> BadRequest:
     return BadRequest(f"{path} {problem}", field=path, code=code)
+
+
+class Unsatisfiable(BadRequest):
+    default_code = "invalid_schema"
+
+
+def unsatisfiable(path: str, reason: str) -> Unsatisfiable:
+    return Unsatisfiable(f"{path} can never be satisfied: {reason}.", field=path)
 
 
 def child(path: str, step: str | int) -> str:
@@ -49,6 +58,7 @@ class Document:
 
     def check_time(self) -> None:
         """Counts this thread's own time, so that a busy machine refuses nothing more."""
+        check_cancelled()
         if time.thread_time() > self._deadline:
             raise fault(self.field, f"is too complex to check in {_MAX_CPU_S} s; simplify it.")
 

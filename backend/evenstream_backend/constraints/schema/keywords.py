@@ -108,20 +108,35 @@ def check_placement(root: Any, field: str) -> None:
         _refuse_loose_properties(properties, field)
 
 
-def check_keywords(node: Any, path: str) -> None:
-    """Checks one schema, but not those inside it."""
+def check_forms(node: Any, path: str) -> None:
+    """Checks that the known keywords of one schema have values of the right form."""
     if not isinstance(node, dict):
         hint = f' Write {{"type": "{name}"}}.' if (name := _type_meant(node)) else ""
         raise fault(path, f"must be a schema, which is an object, true or false, not {show(node)}.{hint}")
     for keyword in filter(FORMS.__contains__, node):
         _check_form(keyword, node[keyword], child(path, keyword))
+
+
+def check_keywords(node: Any, path: str, report: Callable[[str], None] | None = None) -> None:
+    """Checks one schema, but not those inside it. `report` takes the path of what may be a typo or an annotation."""
+    check_forms(node, path)
     for keyword in islice(filterfalse(FORMS.__contains__, node), _MAX_SPELL_CHECKS):
         if (meant := _keyword_meant(keyword[:_MAX_KEYWORD_CHARS])) and meant not in node:
-            raise fault(child(path, keyword), f'is not a JSON Schema keyword. Did you mean "{meant}"?')
+            if report is None or _leaves_nothing(node, keyword, meant):
+                raise fault(child(path, keyword), f'is not a JSON Schema keyword. Did you mean "{meant}"?')
+            report(child(path, keyword))
     if node.get("type") == "object" and "properties" not in node:
         loose = {name: value for name, value in node.items() if _is_unknown(name) and _looks_typed(value)}
         if loose:
             _refuse_loose_properties(loose, path)
+
+
+def _leaves_nothing(node: Keywords, keyword: str, meant: str) -> bool:
+    """Whether `keyword` reads as a typo, without which the schema allows any value, any object or any array."""
+    enforced = node.keys() & FORMS.keys() - {"$defs", "definitions"}
+    if meant in ("properties", "items"):
+        enforced -= {"type", "required", "additionalProperties"}
+    return not enforced and not keyword.startswith("_") and FORMS[meant][1](node[keyword])
 
 
 def _check_form(keyword: str, value: Any, path: str) -> None:

@@ -9,11 +9,20 @@ from typing import Any
 
 from evenstream_backend.constraints.schema.containers import Container
 from evenstream_backend.constraints.schema.contradictions import Prover, endless
-from evenstream_backend.constraints.schema.document import Document, Keywords, Schema, child, fault, show
+from evenstream_backend.constraints.schema.document import (
+    Document,
+    Keywords,
+    Schema,
+    Unsatisfiable,
+    child,
+    fault,
+    show,
+    unsatisfiable,
+)
 from evenstream_backend.constraints.schema.keywords import OF_TYPE, check_keywords
+from evenstream_backend.constraints.schema.references import DEFINITIONS, merge_siblings, prune
 from evenstream_backend.constraints.schema.scalars import check_values, number_keywords, string_keywords, value_keywords
 
-_DEFINITIONS = "#/$defs/"
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _BEYOND_REACH = (
     *("not", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
@@ -32,9 +41,13 @@ class _Place:
 
 
 class Rewriter:
-    def __init__(self, document: Document) -> None:
+    """Unless `strict`, a likely typo is reported, and so is a part that nothing fits, which becomes `false`."""
+
+    def __init__(self, document: Document, *, strict: bool = True) -> None:
         self.unenforced: list[str] = []
         self._document = document
+        self._strict = strict
+        self._dead: list[Unsatisfiable] = []
         self._references: dict[tuple[int, _Place], str] = {}
         self._pending: list[tuple[str, Any, str, _Place]] = []
 
@@ -46,31 +59,47 @@ class Rewriter:
         # The list grows as it is read, so a chain of references never deepens the stack.
         for reference, node, path, place in self._pending:
             definitions[reference], paths[reference] = self._schema(node, path, place), path
-        if stuck := endless(definitions, self._document.check_time):
-            problem = "can never be satisfied: it must contain itself without end. Make that part optional or nullable."
-            raise fault(paths[stuck[-1]], problem)
+        check_time = self._document.check_time
+        for reference in reversed(endless(definitions, check_time)):
+            reason = "it must contain itself without end. Make that part optional or nullable"
+            self._note_dead(unsatisfiable(paths[reference], reason))
+        root = prune(root, definitions, check_time)
+        merge_siblings(definitions, check_time)
         while isinstance(root, dict) and root.keys() == {"$ref"}:
             root = definitions[root["$ref"]]
         if root is False:
-            raise fault(field, "can never be satisfied: it allows no value.")
+            raise self._dead[0] if self._dead else unsatisfiable(field, "it allows no value")
         if root is True or not definitions:
             return root
-        return {**root, "$defs": {name.removeprefix(_DEFINITIONS): part for name, part in definitions.items()}}
+        return {**root, "$defs": {name.removeprefix(DEFINITIONS): part for name, part in definitions.items()}}
 
     def _schema(self, node: Any, path: str, place: _Place) -> Schema:
         self._document.check_time()
         if isinstance(node, bool):
             return node
-        check_keywords(node, path)
+        check_keywords(node, path, None if self._strict else self.unenforced.append)
         if node.get("not") in (True, {}):
             return False
+        try:
+            schema = self._keywords(node, path, place)
+        except Unsatisfiable as error:
+            self._note_dead(error)
+            schema = False
+        return {"anyOf": [schema, {"type": "null"}]} if node.get("nullable") else schema
+
+    def _note_dead(self, error: Unsatisfiable) -> None:
+        if self._strict:
+            raise error
+        self._dead.append(error)
+        self.unenforced.append(error.field or "")
+
+    def _keywords(self, node: Keywords, path: str, place: _Place) -> Schema:
         own = self._own_keywords(node, path, place)
         parts = self._combined(node, path, replace(place, is_shared=place.is_shared or _is_conjunction(node)))
         typed = {**node, "nullable": False} | ({"type": own["type"]} if "type" in own else {})
         if reason := Prover(self._document).contradiction([(typed, path)]):
-            raise fault(path, f"can never be satisfied: {reason}.")
-        schema = _all_of(own, parts)
-        return {"anyOf": [schema, {"type": "null"}]} if node.get("nullable") else schema
+            raise unsatisfiable(path, reason)
+        return _all_of(own, parts)
 
     def _own_keywords(self, node: Keywords, path: str, place: _Place) -> Keywords:
         def skip(keyword: str) -> None:
@@ -128,7 +157,7 @@ class Rewriter:
         node, target_path = self._target(reference, path)
         key = id(node), place
         if key not in self._references:
-            self._references[key] = f"{_DEFINITIONS}{len(self._references)}"
+            self._references[key] = f"{DEFINITIONS}{len(self._references)}"
             self._pending.append((self._references[key], node, target_path, place))
         return self._references[key]
 

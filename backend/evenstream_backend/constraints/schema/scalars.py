@@ -6,7 +6,7 @@ from collections.abc import Callable
 from llguidance import LLMatcher
 
 from evenstream_backend.constraints.schema.contradictions import types_of
-from evenstream_backend.constraints.schema.document import Keywords, child, fault, show
+from evenstream_backend.constraints.schema.document import Keywords, child, fault, show, unsatisfiable
 from evenstream_backend.constraints.schema.keywords import OF_TYPE
 from evenstream_backend.constraints.schema.patterns import translate
 
@@ -62,7 +62,7 @@ def string_keywords(node: Keywords, path: str, skip: Skip) -> Keywords:
         parts = _with_pattern(parts, node["pattern"], child(path, "pattern"), skip)
     parts = [part for part in parts if part]
     if len(parts) > 1 and _UNSATISFIABLE in objection({"type": "string", "allOf": parts}):
-        raise fault(path, "can never be satisfied: no string has its pattern, format and length at once.")
+        raise unsatisfiable(path, "no string has its pattern, format and length at once")
     return {"allOf": parts} if len(parts) > 1 else parts[0] if parts else {}
 
 
@@ -79,7 +79,7 @@ def number_keywords(node: Keywords, path: str, skip: Skip) -> Keywords:
     kind = "number" if "number" in types_of(node) else "integer"
     while kept and (problem := objection({"type": kind, **kept})):
         if _UNSATISFIABLE in problem:
-            raise fault(path, f"can never be satisfied: no {kind} fits {show(kept)}.")
+            raise unsatisfiable(path, f"no {kind} fits {show(kept)}")
         skip(kept.popitem()[0])
     return kept
 
@@ -101,7 +101,7 @@ def check_values(own: Keywords, path: str) -> None:
     values = own.get("enum", [own["const"]] if "const" in own else [])
     is_flat = 0 < len(values) <= _MAX_CHECKED_VALUES and not any(isinstance(value, dict | list) for value in values)
     if is_flat and own.keys() - {"type", "enum", "const"} and _UNSATISFIABLE in objection(own):
-        raise fault(path, f"can never be satisfied: its other keywords rule out {show(values)}.")
+        raise unsatisfiable(path, f"its other keywords rule out {show(values)}")
 
 
 def exact_pattern(pattern: str, path: str) -> str | None:
@@ -127,7 +127,7 @@ def _with_pattern(parts: list[Keywords], pattern: str, path: str, skip: Skip) ->
             reason = problem.rpartition("error: ")[2].strip()
             raise fault(path, f"is not a valid regular expression: {reason} in {show(pattern)}.")
         if _UNSATISFIABLE in problem:
-            raise fault(path, "can never be satisfied: no string of the allowed length and format matches it.")
+            raise unsatisfiable(path, "no string of the allowed length and format matches it")
         is_exact &= not problem
         parts = parts if problem else [*parts, {"pattern": required}]
     # llguidance has no negation, but the other keywords often rule out what a negative lookahead forbids.

@@ -67,8 +67,38 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("name", MISTAKES)
-@pytest.mark.parametrize("strict", [True, False])
+SURVIVABLE = {
+    "snake case": TEXT,
+    "min above max": False,
+    "lengths with no type": False,
+    "empty enum": False,
+}
+"""What the property becomes without `strict`."""
+
+
+@pytest.mark.parametrize("name", SURVIVABLE)
+def test_without_strict_a_mistake_that_leaves_the_rest_enforceable_is_reported(name):
+    schema, path, _ = MISTAKES[name]
+    result = check(schema, strict=False)
+    assert (result.schema["properties"]["a"], result.unenforced) == (SURVIVABLE[name], (path,))
+
+
+@pytest.mark.parametrize("annotation", [{"_format": "x"}, {"form": {"rows": 2}}, {"constraints": []}])
+def test_an_annotation_near_a_keyword_is_reported_even_when_it_stands_alone(annotation):
+    assert check(member(annotation), strict=False).unenforced == (f"s.properties.a.{next(iter(annotation))}",)
+
+
+def test_a_dead_part_that_is_required_is_named():
+    dead = {"$ref": "#/$defs/dead"}
+    schema = member({"anyOf": [dead, False]}) | {"required": ["a"], "$defs": {"dead": {"enum": []}}}
+    with pytest.raises(BadRequest, match="can never be satisfied: its enum or const leaves no value"):
+        check(schema, strict=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "strict"),
+    [(name, strict) for name in MISTAKES for strict in (True, False) if strict or name not in SURVIVABLE],
+)
 def test_a_mistake_is_named(name, strict):
     schema, path, hint = MISTAKES[name]
     with pytest.raises(BadRequest) as refusal:
