@@ -1,29 +1,37 @@
-"""The constraint of one choice. It follows the parser's phase, and masks only where something is at stake.
+"""The constraint of one choice. It follows the parser's section, and masks only where something is at stake.
 
 Reasoning and the free text of `auto` run without a grammar. One starts when the answer or a call does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstream_backend.constraints.grammar import Grammar, guard
-from evenstream_backend.engine.constraint import Constraint, Logits, Verdict
+from evenstream_backend.constraints.grammar import Grammar
+from evenstream_backend.constraints.grammar.guard import Guarding
+from evenstream_backend.constraints.grammar.matching import Source
+from evenstream_backend.constraints.grammar.sandbox import Sandbox
+from evenstream_backend.constraints.grammar.walk import Walk
+from evenstream_backend.engine.constraint import Logits, Verdict
+from evenstream_backend.output.layout import squeezed
 from evenstream_backend.output.parser import OutputParser, Section
 
 
 class Overruns:
-    """The tokens that would finish a marker and run on into text that no grammar has checked."""
+    """The tokens that would finish a marker and run on into other text than `then`, which no grammar has checked."""
 
-    def __init__(self, marker: str, pieces: Sequence[bytes]) -> None:
-        data = marker.encode()
+    def __init__(self, marker: str, pieces: Sequence[bytes], then: str = "") -> None:
+        data, expected = marker.encode(), then.encode()
         candidates = [(token, piece) for token, piece in enumerate(pieces) if data[-1] in piece.rstrip()[:-1]]
         self._after: dict[str, NDArray[np.intp]] = {}
         for length in reversed(range(len(marker))):
             held = marker[:length].encode()
-            tokens = [token for token, piece in candidates if (held + piece).partition(data)[2].strip()]
+            run_ons = ((token, (held + piece).partition(data)[2].strip()) for token, piece in candidates)
+            tokens = [token for token, run_on in run_ons if not expected.startswith(run_on)]
             self._after[marker[:length]] = np.array(tokens, np.intp)
 
     def forbid(self, logits: Logits, held: str) -> None:
@@ -45,40 +53,55 @@ class Rules:
     """What all of a request's choices share."""
 
     reasoning: ReasoningRules | None = None
-    opening: Grammar | None = None
+    opening: Grammar | Source | None = None
     """The answer, or else the marker that opens reasoning."""
-    answer: Grammar | None = None
+    answer: Grammar | Source | None = None
     """The whole answer: a response format, required calls, or a choice of the two."""
-    calls: Grammar | None = None
+    calls: Grammar | Source | None = None
     """What follows the trigger, when the answer is otherwise free."""
     trigger_overruns: Overruns | None = None
     is_guarded: bool = False
     closes: bool = False
+    sandbox: Sandbox | None = None
+    written: Sequence[int] = ()
+    """The start of the answer, where the prompt holds it."""
+    trigger: str = ""
+    calls_in_reasoning: bool = False
+    tokenize: Callable[[str], Sequence[int]] = lambda text: ()
+    """For text that the model wrote before its grammar began."""
 
 
 class OutputConstraint:
-    """The engine feeds the parser after each `advance`, so the phase is up to date by the next call."""
+    """The engine feeds the parser after each `advance`, so the section is up to date by the next call."""
 
     def __init__(self, rules: Rules, parser: OutputParser, max_tokens: int) -> None:
         self._rules = rules
         self._parser = parser
         self._num_left = max_tokens
-        self._grammar: Grammar | None = None
-        self._walk: Constraint | None = None
+        self._grammar: Grammar | Source | None = None
+        self._walk: Walk | None = None
+
+    def pending(self, logits: Logits | None = None) -> Future[Any] | None:
+        walk = self._current_walk()
+        return walk.pending(logits) if walk else None
+
+    def release(self) -> None:
+        if self._walk:
+            self._walk.release()
 
     def restrict(self, logits: Logits) -> None:
-        rules = self._rules
+        rules, is_reasoning = self._rules, self._parser.phase is Section.REASONING
         if walk := self._current_walk():
             walk.restrict(logits)
-        elif self._parser.phase is not Section.REASONING:
-            if rules.trigger_overruns:
-                rules.trigger_overruns.forbid(logits, self._parser.held)
         elif closing := self._closing_tokens():
             logits.fill(-np.inf)
             logits[closing[0]] = 0.0
-        elif rules.answer and rules.reasoning:
-            logits[rules.reasoning.end_ids] = -np.inf
-            rules.reasoning.overruns.forbid(logits, self._parser.held)
+        else:
+            if rules.trigger_overruns and (rules.calls_in_reasoning or not is_reasoning):
+                rules.trigger_overruns.forbid(logits, squeezed(self._parser.held))
+            if is_reasoning and rules.answer and rules.reasoning:
+                logits[rules.reasoning.end_ids] = -np.inf
+                rules.reasoning.overruns.forbid(logits, self._parser.held)
 
     def forced_tokens(self) -> Sequence[int]:
         walk = self._current_walk()
@@ -99,29 +122,31 @@ class OutputConstraint:
         reasoning = self._rules.reasoning
         if self._parser.phase is not Section.REASONING or reasoning is None or reasoning.budget is None:
             return ()
-        num_over = self._parser.num_reasoning_tokens - reasoning.budget
+        num_over = self._parser.num_reasoning_tokens - max(reasoning.budget, self._parser.num_earlier_reasoning_tokens)
         return reasoning.closing_tokens[num_over:] if num_over >= 0 else ()
 
-    def _current_walk(self) -> Constraint | None:
+    def _current_walk(self) -> Walk | None:
         grammar = self._current_grammar()
         if grammar is not self._grammar:
+            self.release()
             self._grammar, self._walk = grammar, self._start(grammar) if grammar else None
         return self._walk
 
-    def _current_grammar(self) -> Grammar | None:
-        rules, phase = self._rules, self._parser.phase
-        if phase is Section.REASONING:
+    def _current_grammar(self) -> Grammar | Source | None:
+        rules, section = self._rules, self._parser.phase
+        if section is Section.REASONING:
             return None
         if rules.answer:
             return rules.opening if self._parser.may_reason else rules.answer
-        return rules.calls if phase is Section.CALLS else None
+        return rules.calls if section is Section.CALLS else None
 
-    def _start(self, grammar: Grammar) -> Constraint:
-        if not self._rules.is_guarded:
-            return grammar.start()
-        return guard(
-            grammar.start(),
-            max_tokens=self._num_left,
-            close=self._rules.closes,
-            in_answer=lambda: self._parser.phase is not Section.CALLS,
-        )
+    def _start(self, grammar: Grammar | Source) -> Walk:
+        rules, parser = self._rules, self._parser
+        written = rules.written
+        if parser.phase is Section.CALLS:
+            written = rules.tokenize(parser.run_on if grammar is rules.calls else rules.trigger + parser.run_on)
+        guarding = Guarding(self._num_left + len(written), rules.closes) if rules.is_guarded else None
+        walk = Walk(grammar, guarding, lambda: parser.phase is not Section.CALLS, rules.sandbox)
+        for token in written:
+            walk.advance(token)
+        return walk

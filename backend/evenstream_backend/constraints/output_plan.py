@@ -1,5 +1,6 @@
 """Decides what a request's output may hold, for the parser and the constraint alike."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -7,15 +8,22 @@ from functools import lru_cache
 from evenstream.errors import BadRequest
 from evenstream_backend.constraints.call_grammar import GAP, CallGrammar, call_grammar
 from evenstream_backend.constraints.grammar import Grammar, GrammarCompiler, answer_rule
+from evenstream_backend.constraints.grammar.matching import Source
+from evenstream_backend.constraints.grammar.sandbox import Sandbox
+from evenstream_backend.constraints.grammar.walk import Walk
 from evenstream_backend.constraints.output_constraint import Overruns, ReasoningRules, Rules
-from evenstream_backend.constraints.tools import CheckedTool, check_tool
-from evenstream_backend.output.formats import ReasoningFormat, ToolFormat
-from evenstream_backend.output.parser import Layout
+from evenstream_backend.constraints.tools import CheckedTool, check_tools
+from evenstream_backend.output.families import GENERIC
+from evenstream_backend.output.formats import ReasoningFormat, ToolFormat, words
+from evenstream_backend.output.layout import Layout
 from evenstream_backend.prompt.chat import ChatRenderer
 from evenstream_backend.request import Chat, Request, Tool, ToolMode
 from evenstream_backend.vocabulary import Vocabulary
 
 _MAX_CACHED_TOOL_SETS = 16
+_MAX_TRIALS_S = 8
+# A choice replays this start of its answer when it begins, perhaps on the engine thread.
+_MAX_PLAIN_WRITTEN_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -30,36 +38,42 @@ class OutputPlanner:
     def __init__(self, vocabulary: Vocabulary, renderers: Sequence[ChatRenderer]) -> None:
         self._vocabulary = vocabulary
         self._compiler = GrammarCompiler(vocabulary)
+        self._sandbox = Sandbox(vocabulary)
+        self._no_rules = Rules(sandbox=self._sandbox, tokenize=self._compiler.lexicon.tokenize_markup)
         # An agent sends the same tools with every turn.
         self._call_grammar = lru_cache(_MAX_CACHED_TOOL_SETS)(self._build_call_grammar)
-        markers = {renderer.habits.tool_format.trigger for renderer in renderers}
-        markers |= {form.close for renderer in renderers if (form := renderer.habits.reasoning_format)}
-        self._overruns = {marker: Overruns(marker, vocabulary.pieces) for marker in markers}
+        habits = [renderer.habits for renderer in renderers]
+        self._trigger_overruns = {form: _overruns(form, vocabulary) for form in {one.tool_format for one in habits}}
+        closes = {form.close for one in habits if (form := one.reasoning_format)}
+        self._close_overruns = {close: Overruns(close, vocabulary.pieces) for close in closes}
 
     def for_text(self, request: Request) -> OutputPlan:
-        return self._bind(OutputPlan(Layout(stops=request.stops)), request, None)
+        plan = OutputPlan(Layout(stops=request.stops))
+        return self._with_format(plan, request, None) if request.response_format else plan
 
     def for_chat(self, request: Request, chat: Chat, renderer: ChatRenderer, rendered: str) -> OutputPlan:
-        form = renderer.habits.tool_format
-        layout = Layout(stops=request.stops, drops_first_space=self._vocabulary.adds_space_prefix)
-        plan = OutputPlan(layout)
+        budget = renderer.reasoning_budget(chat)
+        has_tools = bool(chat.tools) and chat.tool_mode is not ToolMode.NONE
+        must_call = has_tools and chat.tool_mode is ToolMode.REQUIRED
+        plan = OutputPlan(Layout(stops=request.stops, drops_first_space=self._vocabulary.adds_space_prefix))
         if reasoning := renderer.habits.reasoning_format:
-            plan = self._with_reasoning(plan, reasoning, rendered, renderer.reasoning_budget(chat))
+            plan = self._with_reasoning(plan, reasoning, rendered, budget)
+        written = ""
+        if chat.continue_final_message:
+            plan, written = _continued(plan, chat, must_call=must_call)
         calls = None
-        if chat.tools and chat.tool_mode is not ToolMode.NONE:
+        if has_tools:
+            form = renderer.habits.tool_format
             calls = self._call_grammar(form, chat.tools, chat.named_tool, chat.parallel_tool_calls)
-            layout = replace(plan.layout, tools=form, signatures=calls.signatures)
-            plan = OutputPlan(layout, plan.rules or Rules(), calls.unenforced)
+            plan = self._with_tools(plan, form, calls)
 
-        if calls and chat.tool_mode is ToolMode.REQUIRED:
-            return self._with_answer(plan, "calls", calls.rules, field=calls.field)
-        if calls and request.response_format is None:
-            after_trigger = self._compile_calls(calls)
-            rules = replace(plan.rules or Rules(), calls=after_trigger, trigger_overruns=self._overruns[form.trigger])
-            return replace(plan, rules=rules)
-        plan = self._bind(plan, request, calls)
-        is_free = plan.rules is not None and plan.rules.answer is None
-        return replace(plan, rules=None) if is_free and renderer.reasoning_budget(chat) is None else plan
+        if calls and must_call:
+            return self._with_answer(plan, "calls", calls.rules, field=calls.field, is_plain=calls.is_plain)
+        if request.response_format:
+            return self._with_format(plan, request, calls, written)
+        if calls:
+            return replace(plan, rules=replace(plan.rules or self._no_rules, calls=self._compile_calls(calls)))
+        return replace(plan, rules=None) if budget is None else plan
 
     def _with_reasoning(self, plan: OutputPlan, form: ReasoningFormat, rendered: str, budget: int | None) -> OutputPlan:
         ending = rendered.rstrip()
@@ -68,49 +82,86 @@ class OutputPlanner:
             form = replace(form, answer_open="")
         layout = replace(plan.layout, reasoning=form, starts_reasoning=is_open, may_reason=not (is_open or is_closed))
         closing_tokens = self._vocabulary.tokenize(form.close, parse_special=True)
-        rules = ReasoningRules(budget, closing_tokens, self._overruns[form.close], sorted(self._vocabulary.end_ids))
-        return OutputPlan(layout, Rules(reasoning=rules))
+        end_ids = sorted(self._vocabulary.end_ids)
+        reasoning = ReasoningRules(budget, closing_tokens, self._close_overruns[form.close], end_ids)
+        return OutputPlan(layout, replace(self._no_rules, reasoning=reasoning))
 
-    def _bind(self, plan: OutputPlan, request: Request, calls: CallGrammar | None) -> OutputPlan:
+    def _with_tools(self, plan: OutputPlan, form: ToolFormat, calls: CallGrammar) -> OutputPlan:
+        rules = replace(
+            plan.rules or self._no_rules,
+            trigger=form.trigger,
+            trigger_overruns=self._trigger_overruns[form],
+            calls_in_reasoning=form.ends_reasoning,
+        )
+        return OutputPlan(replace(plan.layout, tools=form, signatures=calls.signatures), rules, calls.unenforced)
+
+    def _with_format(
+        self, plan: OutputPlan, request: Request, calls: CallGrammar | None, written: str = ""
+    ) -> OutputPlan:
         """Holds the answer to the request's response format. With tools, calls may stand in its place."""
-        response_format = request.response_format
-        if response_format is None:
-            return plan
-        answer = answer_rule(response_format)
-        reasoning = plan.layout.reasoning
-        lead_in = self._compiler.spell(reasoning.answer_open) if reasoning and reasoning.answer_open else ""
-        rules = replace(plan.rules or Rules(), is_guarded=True, closes=response_format.close_on_overflow)
-        return self._with_answer(
+        assert request.response_format
+        field, closes = f"response_format.{request.response_format.kind}", request.response_format.close_on_overflow
+        answer, tokens = answer_rule(request.response_format), self._compiler.lexicon.tokenize(written)
+        calls, reasoning = None if written else calls, plan.layout.reasoning
+        lead_in = self._compiler.spell(reasoning.answer_open) if reasoning and not written else '""'
+        rules = replace(plan.rules or self._no_rules, is_guarded=True, closes=closes, written=tokens)
+        is_plain = answer.is_plain and (calls is None or calls.is_plain) and len(tokens) <= _MAX_PLAIN_WRITTEN_TOKENS
+        plan = self._with_answer(
             OutputPlan(plan.layout, rules, plan.unenforced + answer.unenforced),
             f"{lead_in} answer | calls" if calls else f"{lead_in} answer",
             f"answer: {answer.expression}\n{calls.rules if calls else ''}",
-            field=f"response_format.{response_format.kind}",
+            field=field,
+            is_plain=is_plain and not closes,
         )
+        if written and plan.rules and plan.rules.answer:
+            self._check_written(plan.rules.answer, tokens, field)
+        return plan
 
-    def _with_answer(self, plan: OutputPlan, choices: str, definitions: str, *, field: str) -> OutputPlan:
+    def _with_answer(
+        self, plan: OutputPlan, choices: str, definitions: str, *, field: str, is_plain: bool
+    ) -> OutputPlan:
         layout, reasoning = plan.layout, plan.layout.reasoning
         # Models set their answer off from their reasoning with blank lines, which the parser drops.
         gap = GAP if reasoning and not reasoning.answer_open else ""
 
-        def compiled(start: str) -> Grammar:
-            return self._compiler.compile(f"start: {gap} ({start})\n{definitions}", field=field)
+        def compiled(start: str) -> Grammar | Source:
+            return self._compile(Source(f"start: {gap} ({start})\n{definitions}", field), is_plain=is_plain)
 
         opening = None
         if reasoning and layout.may_reason:
             opening = compiled(f"{choices} | {self._compiler.spell(reasoning.open)}")
-        rules = replace(plan.rules or Rules(), opening=opening, answer=compiled(choices))
+        rules = replace(plan.rules or self._no_rules, opening=opening, answer=compiled(choices))
         return OutputPlan(replace(layout, is_bound=True, drops_first_space=False), rules, plan.unenforced)
+
+    def _check_written(self, grammar: Grammar | Source, tokens: Sequence[int], field: str) -> None:
+        walk = Walk(grammar, None, lambda: True, self._sandbox)
+        try:
+            for token in tokens:
+                walk.advance(token)
+            walk.forced_tokens()
+        except BadRequest:
+            problem = f"The last message cannot be continued, since no answer that fits {field} begins with its text."
+            fix = 'Change or remove it. JSON goes on one line, with ", " and ": ".'
+            raise BadRequest(f"{problem} {fix}", field="messages") from None
+        finally:
+            walk.release()
 
     def _build_call_grammar(
         self, form: ToolFormat, tools: tuple[Tool, ...], named: str | None, parallel: bool
     ) -> CallGrammar:
+        # A model has no habit to keep in a format that only its prompt teaches, so a named call is mostly forced.
+        is_free = not (form is GENERIC and named)
+
         def build(checked: list[CheckedTool]) -> CallGrammar:
-            calls = call_grammar(form, checked, self._compiler.spell, parallel=parallel and named is None)
+            calls = call_grammar(form, checked, self._compiler.spell, parallel=parallel and not named, is_free=is_free)
             self._compile_calls(calls)
             return calls
 
         def enforceable(checked: list[CheckedTool]) -> list[CheckedTool]:
             """Finds the schemas that do not compile by halving, since each trial takes a while."""
+            if time.monotonic() > deadline:
+                late = BadRequest(f"tools cannot be compiled in {_MAX_TRIALS_S} s; simplify them.", field="tools")
+                return [tool.loosened(late) for tool in checked]
             try:
                 build(checked)
             except BadRequest as error:
@@ -120,7 +171,37 @@ class OutputPlanner:
                 return enforceable(checked[:middle]) + enforceable(checked[middle:])
             return checked
 
-        return build(enforceable([check_tool(tool, i) for i, tool in enumerate(tools) if named in (None, tool.name)]))
+        checked = check_tools(tools, named)
+        deadline = time.monotonic() + _MAX_TRIALS_S
+        return build(enforceable(checked))
 
-    def _compile_calls(self, calls: CallGrammar) -> Grammar:
-        return self._compiler.compile(f"start: calls_after_trigger\n{calls.rules}", field=calls.field)
+    def _compile_calls(self, calls: CallGrammar) -> Grammar | Source:
+        return self._compile(Source(f"start: calls_after_trigger\n{calls.rules}", calls.field), is_plain=calls.is_plain)
+
+    def _compile(self, source: Source, *, is_plain: bool) -> Grammar | Source:
+        if is_plain:
+            return self._compiler.compile(source.lark, field=source.field)
+        self._sandbox.compile(source)
+        return source
+
+
+def _overruns(form: ToolFormat, vocabulary: Vocabulary) -> Overruns:
+    """Compact JSON often has the trigger's end and the next punctuation in one token, which must stay allowed."""
+    tails = (form.trigger[start:] for start in range(len(form.trigger)))
+    ending = next(tail for tail in tails if all(alias.endswith(tail) for alias in form.aliases))
+    then = "".join(words(form.after_trigger.partition("$any")[0])[:1])
+    return Overruns(ending, vocabulary.pieces, then)
+
+
+def _continued(plan: OutputPlan, chat: Chat, *, must_call: bool) -> tuple[OutputPlan, str]:
+    """For a prompt that ends within an assistant's turn. Also gives the answer that the turn has so far."""
+    last, form = chat.messages[-1], plan.layout.reasoning
+    written, is_open = last.content, bool(form and last.reasoning_content and not last.content)
+    if form and written.lstrip().startswith(form.open):
+        _, closed, answer = written.partition(form.close)
+        written, is_open = answer.lstrip(), not closed
+    if not (written or is_open):
+        return plan, ""
+    continues = is_open or not must_call
+    layout = replace(plan.layout, drops_first_space=False, may_reason=False, starts_reasoning=is_open)
+    return replace(plan, layout=replace(layout, continues=continues)), written

@@ -1,21 +1,30 @@
 """A tool's schema as the grammar enforces it, and its alternatives of one type each."""
 
 import json
-from dataclasses import dataclass
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from evenstream.errors import BadRequest
 from evenstream.limits import MAX_TOOLS
+from evenstream_backend.constraints.grammar.lexicon import literal
 from evenstream_backend.constraints.schema import Schema, enforceable_schema
+from evenstream_backend.constraints.text_input import ANY_TEXT, TextGrammar
 from evenstream_backend.output.calls import JSON_TYPES, json_type
 from evenstream_backend.prompt.chat import declared_parameters
-from evenstream_backend.request import Tool
+from evenstream_backend.request import TextInput, Tool
 
 Branch = dict[str, Any]
 """A schema whose `type` is one name."""
 
 _MAX_STEPS = 1_000
+_MAX_GRAMMAR_TOOLS = 32
+_MAX_CHECK_S = 4
 _KEYWORDS = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "array": {"items", "prefixItems", "minItems", "maxItems"},
@@ -72,6 +81,23 @@ def standalone(schema: Schema, root: dict[str, Any]) -> Schema:
     return {"allOf": [schema], "$defs": root["$defs"]} if refers else schema
 
 
+def text_regex(branch: Branch) -> str | None:
+    """A Lark terminal for the texts that a string schema allows, if there is one."""
+    pattern = branch.get("pattern", "^$")
+    inner = pattern.removeprefix("^").removesuffix("$")
+    if "format" in branch or re.search(r"\$|(?<!\[)\^", inner):
+        return None
+    conditions = [ANY_TEXT]
+    if "enum" in branch:
+        conditions.append(f"({' | '.join(map(literal, branch['enum']))})")
+    if limits(branch) & {"minLength", "maxLength"}:
+        conditions.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
+    if "pattern" in branch:
+        before, after = ("" if anchored else ANY_TEXT for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
+        conditions.append(f"({before} /(?:{regex_to_lark(inner, '')})/ {after})")
+    return " & ".join(conditions)
+
+
 def _assertions(schema: Schema) -> dict[str, Any]:
     if isinstance(schema, bool):
         return {} if schema else {"enum": []}
@@ -99,12 +125,27 @@ class CheckedTool:
     strict: bool
     schema: dict[str, Any]
     unenforced: tuple[str, ...] = ()
+    text: TextGrammar | None = None
+    """What the one argument of a text tool must match."""
 
     def loosened(self, error: BadRequest) -> "CheckedTool":
         """One odd schema must not fail an agent's whole request, unless the caller asked for `strict`."""
         if self.strict:
             raise error
-        return CheckedTool(self.name, self.field, self.strict, _ANY_OBJECT, (self.field,))
+        return replace(self, schema=self.schema if self.text else _ANY_OBJECT, unenforced=(self.field,), text=None)
+
+
+def check_tools(tools: Sequence[Tool], named: str | None) -> list[CheckedTool]:
+    """Those that may be called."""
+    if sum(tool.text_input not in (None, TextInput()) for tool in tools) > _MAX_GRAMMAR_TOOLS:
+        raise BadRequest(f"tools has more than {_MAX_GRAMMAR_TOOLS} tools with a grammar.", field="tools")
+    checked, deadline = [], time.thread_time() + _MAX_CHECK_S
+    for index, tool in enumerate(tools):
+        if time.thread_time() > deadline:
+            raise BadRequest(f"tools are too complex to check in {_MAX_CHECK_S} s; simplify them.", field="tools")
+        if named in (None, tool.name):
+            checked.append(check_tool(tool, index))
+    return checked
 
 
 @lru_cache(maxsize=MAX_TOOLS)
@@ -115,6 +156,9 @@ def check_tool(tool: Tool, index: int) -> CheckedTool:
         raise BadRequest(f"{field} cannot be written in a call. Use letters, digits, '_', '-' and '.'.", field=field)
     field = f"tools[{index}].parameters"
     declared = declared_parameters(tool, index)
+    if tool.text_input:
+        text = TextGrammar.checked(tool.text_input, f"tools[{index}].text_input")
+        return CheckedTool(name, text.field if text else field, tool.strict, _as_arguments(declared, field), text=text)
     try:
         enforceable = enforceable_schema(json.dumps(declared), field=field, strict=tool.strict)
         return CheckedTool(name, field, tool.strict, _as_arguments(enforceable.schema, field), enforceable.unenforced)

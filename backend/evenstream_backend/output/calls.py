@@ -171,7 +171,7 @@ class CallReader:
         self._emit('"')
 
     def _skip(self, pattern: str) -> _Step[None]:
-        for word in words(pattern):
+        for word in words(self._form.loosen(pattern)):
             yield from self._read_until(word)
 
     def _collect_until(self, marker: str) -> _Step[str]:

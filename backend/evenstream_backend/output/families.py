@@ -18,6 +18,8 @@ TOOL_FORMATS = (
         "<tool_call>\n<function=$name>\n$arguments\n</function>\n</tool_call>",
         Tagged("<parameter=$key>\n$value\n</parameter>"),
         after="\n",
+        may_skip_trigger=True,
+        ends_reasoning=True,
     ),
     ToolFormat(
         "seed",
@@ -29,13 +31,15 @@ TOOL_FORMATS = (
         "<tool_call>$name\n$arguments\n</tool_call>",
         Tagged("<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>"),
         after="\n",
+        ends_reasoning=True,
     ),
     ToolFormat("gemma-4", "<|tool_call>call:$name$arguments<tool_call|>", Quoted('<|"|>'), between=""),
     ToolFormat(
         "gpt-oss",
-        "«<|channel|>commentary» to=functions.$name«<|channel|>commentary»« »«<|constrain|>»«json»"
-        "<|message|>$arguments",
+        "«<|channel|>commentary» to=functions.$name«<|channel|>commentary»«<|channel|>analysis»"
+        "« »«<|constrain|>»«json»<|message|>$arguments",
         between=None,
+        aliases=("<|channel|>analysis to=functions",),
     ),
     ToolFormat("mistral", "[TOOL_CALLS]$name[ARGS]$arguments", between=""),
     ToolFormat("mistral-ids", "[TOOL_CALLS]$name[CALL_ID]$any[ARGS]$arguments", between=""),
@@ -66,13 +70,19 @@ TOOL_FORMATS = (
         after="\n</｜DSML｜function_calls>",
     ),
     ToolFormat(
-        "deepseek-4", _DSML_CALL, _DSML_ARGUMENTS, before="<｜DSML｜tool_calls>\n", after="\n</｜DSML｜tool_calls>"
+        "deepseek-4",
+        _DSML_CALL,
+        _DSML_ARGUMENTS,
+        before="<｜DSML｜tool_calls>\n",
+        after="\n</｜DSML｜tool_calls>",
+        ends_reasoning=True,
     ),
     ToolFormat(
         "kimi-k2",
         "<|tool_call_begin|>functions.$name:$any<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
         before="<|tool_calls_section_begin|>",
         after="<|tool_calls_section_end|>",
+        ends_reasoning=True,
     ),
     ToolFormat(
         "kimi-k3",
@@ -112,10 +122,17 @@ TOOL_FORMATS = (
     ToolFormat("minicpm", '<function name="$name">$arguments</function>', Tagged('<param name="$key">$value</param>')),
     ToolFormat("apertus", '{"$name": $arguments}', before="<|tools_prefix|>[", between=", ", after="]<|tools_suffix|>"),
     ToolFormat("apriel", _JSON_CALL_WITH_ID, before="<tool_calls>[", between=", ", after="]</tool_calls>\n"),
-    ToolFormat("nemotron", _JSON_CALL, before="<TOOLCALL>[", between=", ", after="]</TOOLCALL>"),
+    ToolFormat("nemotron", _JSON_CALL, before="<TOOLCALL>[", between=", ", after="]</TOOLCALL>\n"),
+    ToolFormat("firefunction", _JSON_CALL, before="functools[", between=", ", after="]", marker="functools["),
     ToolFormat("gigachat", f"<|function_call|>{_JSON_CALL}", between=None),
     ToolFormat("functionary", "<function=$name>$arguments</function>"),
-    ToolFormat("llama-3", '{"name": "$name", "parameters": $arguments}', between=None, bare=True),
+    ToolFormat(
+        "llama-3",
+        '{"name": "$name", "parameters": $arguments}',
+        between=None,
+        bare=True,
+        aliases=('{"type": "function", "name":',),
+    ),
 )
 """A template has the first of these that fits the way it writes a call."""
 
@@ -124,9 +141,15 @@ REASONING_FORMATS = (
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
         answer_open="<|channel|>final<|message|>",
-        framing=("<|channel|>analysis<|message|>", "<|channel|>commentary", "<|message|>", "<|end|><|start|>assistant"),
+        framing=("<|channel|>commentary", "<|message|>", "<|end|><|start|>assistant"),
+        reopenings=("<|channel|>analysis<|message|>",),
     ),
-    ReasoningFormat("<|channel>thought", "<channel|>"),
+    ReasoningFormat(
+        "<|channel>thought",
+        "<channel|>",
+        framing=("<channel|>", "<|channel><channel|>"),
+        reopenings=("<|channel>thought", "<|channel><|channel>thought"),
+    ),
     ReasoningFormat("<|think|>", "<|end|><|begin|>assistant", answer_open="<|content|>"),
     ReasoningFormat(
         "<|open|>think<|sep|>",
@@ -134,7 +157,11 @@ REASONING_FORMATS = (
         answer_open="<|open|>response<|sep|>",
         framing=("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
     ),
-    ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>", framing=("<|START_RESPONSE|>", "<|END_RESPONSE|>")),
+    ReasoningFormat(
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        framing=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
+    ),
     ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),
     ReasoningFormat("<seed:think>", "</seed:think>"),
     ReasoningFormat("<mm:think>", "</mm:think>"),

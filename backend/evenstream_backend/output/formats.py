@@ -17,6 +17,7 @@ from functools import cached_property
 from typing import Any
 
 OPTIONAL = re.compile("«[^»]*»")
+_JSON_SPACE = re.compile(r"(?<=[:,]) |(?<={)|(?=})|(?<=\[)(?={)|^(?=])|^ ")
 
 
 def words(pattern: str) -> list[str]:
@@ -85,6 +86,12 @@ class ToolFormat:
     """A call has no marker of its own, so it counts only as the whole answer."""
     marker: str = ""
     """The trigger, if the first tag also opens other things."""
+    aliases: tuple[str, ...] = ()
+    """Texts that the model may write in place of the trigger. They end as it does."""
+    may_skip_trigger: bool = False
+    """The model sometimes begins with the tag after it."""
+    ends_reasoning: bool = False
+    """The model sometimes calls without closing its reasoning first."""
 
     @cached_property
     def parts(self) -> list[str]:
@@ -97,6 +104,15 @@ class ToolFormat:
         first = words(self.before + self.parts[0])[0]
         tag = re.match(r"<.*?>|\[.*?]", first)
         return self.marker or (tag.group() if tag else first.rstrip("."))
+
+    @cached_property
+    def after_trigger(self) -> str:
+        """The pattern from there to the first name."""
+        return (self.before + self.parts[0]).partition(self.trigger)[2]
+
+    def loosen(self, pattern: str) -> str:
+        """Where a call is itself JSON, lets a part of its pattern have any whitespace that JSON allows."""
+        return _JSON_SPACE.sub("\n", pattern) if '": $arguments' in self.call else pattern
 
     def opening(self, name: str) -> str:
         """The text up to the first call's arguments."""
@@ -116,3 +132,5 @@ class ReasoningFormat:
     """What the model writes before an answer, though not before a call."""
     framing: tuple[str, ...] = ()
     """Further texts that are no part of the answer."""
+    reopenings: tuple[str, ...] = ()
+    """Texts that open a further block, even in mid-answer."""

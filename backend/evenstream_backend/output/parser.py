@@ -2,18 +2,20 @@
 
     OPENING ──► REASONING ──► OPENING ──► TEXT ──► CALLS
 
-Any phase may be skipped. In OPENING the first characters are held until they show what follows.
+Any section may be skipped, and some families go back to REASONING.
+In OPENING the first characters are held until they show what follows.
 """
 
 from codecs import utf_8_decode
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
-from evenstream_backend.output.calls import CallReader, Signature
-from evenstream_backend.output.formats import ReasoningFormat, ToolFormat
+from evenstream_backend.output.calls import CallReader
+from evenstream_backend.output.layout import Layout, squeezed
 from evenstream_backend.output.pieces import Piece, Reasoning, Text
 from evenstream_backend.output.scanner import Scanner
+
+__all__ = ["Layout", "OutputParser", "Phase", "Section"]
 
 
 class Section(Enum):
@@ -21,47 +23,6 @@ class Section(Enum):
     REASONING = auto()
     TEXT = auto()
     CALLS = auto()
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What one request's output may hold. The default is plain text."""
-
-    stops: tuple[str, ...] = ()
-    drops_first_space: bool = False
-    """SentencePiece spells a turn's first word with a space that is no part of it."""
-    reasoning: ReasoningFormat | None = None
-    may_reason: bool = False
-    """The model may open a reasoning block."""
-    starts_reasoning: bool = False
-    """The prompt has opened one."""
-    tools: ToolFormat | None = None
-    signatures: Mapping[str, Signature] = field(default_factory=dict)
-    is_bound: bool = False
-    """A grammar binds the answer from its first character, so markers inside it are only text."""
-
-    @property
-    def call_openings(self) -> list[str]:
-        """An answer that begins with one of these is a call."""
-        if self.tools is None:
-            return []
-        if self.tools.bare and self.is_bound:
-            # A JSON answer may well begin as a bare call does.
-            return [self.tools.opening(name).rstrip() for name in self.signatures]
-        return [self.tools.trigger]
-
-    @property
-    def framing(self) -> list[str]:
-        """Texts around the answer that are no part of it."""
-        return (
-            [text for text in (self.reasoning.answer_open, *self.reasoning.framing) if text] if self.reasoning else []
-        )
-
-    @property
-    def text_markers(self) -> list[str]:
-        if self.is_bound:
-            return []
-        return self.framing + (self.call_openings if self.tools and not self.tools.bare else [])
 
 
 class OutputParser:
@@ -88,9 +49,15 @@ class OutputParser:
         self.may_reason = layout.may_reason
         self.stop: str | None = None
         self.num_reasoning_tokens = 0
+        self.num_earlier_reasoning_tokens = 0
+        """Those before the present block."""
+        self.run_on = ""
+        """What came after the trigger before a grammar could look."""
+        self._has_text = self._has_reasoned = False
         if layout.starts_reasoning:
             self._begin_reasoning()
-        elif not (layout.reasoning or layout.tools):
+            self._blank = "" if layout.continues else None
+        elif layout.continues or not (layout.reasoning or layout.tools):
             self._begin_text()
 
     @property
@@ -139,7 +106,7 @@ class OutputParser:
         return self._take()
 
     def _read(self, text: str) -> str:
-        """Takes text in the present phase, and gives back what belongs to the next."""
+        """Takes text in the present section, and gives back what belongs to the next."""
         if self.phase is Section.TEXT:
             return self._read_text(text)
         if self.phase is Section.REASONING:
@@ -153,30 +120,38 @@ class OutputParser:
     def _read_opening(self, piece: str) -> str:
         layout = self._layout
         text, self._opening = (self._opening + piece).lstrip(), ""
-        reasoning_openings = [layout.reasoning.open] if layout.reasoning and self.may_reason else []
-        markers = [*reasoning_openings, *layout.call_openings, *layout.framing]
-        found = next((marker for marker in markers if text.startswith(marker)), None)
-        if found is None:
-            if any(marker.startswith(text) for marker in markers):
-                self._opening = text
-            elif control := next((control for control in self._controls if text.startswith(control)), None):
-                return text.removeprefix(control)
-            elif text:
-                self._begin_text()
-                return text
-            return ""
-        if found in layout.call_openings:
-            self._begin_calls()
+        call = squeezed(text) if layout.tools and layout.tools.bare else text
+        if opening := next(filter(call.startswith, layout.call_openings), None):
+            return self._begin_calls(opening, call.removeprefix(opening), text if layout.is_bound else call)
+        openings = [*([layout.reasoning.open] if layout.reasoning and self.may_reason else []), *layout.reopenings]
+        markers = [*openings, *layout.framing]
+        if found := next(filter(text.startswith, markers), None):
+            if found in openings:
+                self._begin_reasoning()
+            return text.removeprefix(found)
+        if any(m.startswith(text) for m in markers) or any(m.startswith(call) for m in layout.call_openings):
+            self._opening = text
+        elif control := next(filter(text.startswith, self._controls), None):
+            return text.removeprefix(control)
+        elif text:
+            self._begin_text()
             return text
-        if found in reasoning_openings:
-            self._begin_reasoning()
-        return text.removeprefix(found)
+        return ""
 
     def _read_reasoning(self, piece: str) -> str:
-        text, close, rest = self._markers.feed(piece)
+        form = self._layout.reasoning
+        assert form
+        text, marker, rest = self._markers.feed(piece)
         self._release_reasoning(text)
-        if close:
+        if marker == form.close:
             self.phase, self._blank = Section.OPENING, ""
+            if self._has_text:
+                self._begin_text()
+        elif marker == form.open:
+            # A model may open the block that its prompt has opened already.
+            self._release_reasoning("" if self._blank is None else marker)
+        elif marker:
+            return self._begin_calls(marker, rest, marker + rest)
         return rest
 
     def _read_text(self, piece: str) -> str:
@@ -187,28 +162,43 @@ class OutputParser:
         if self.stop is not None:
             return ""
         if marker and marker in self._layout.call_openings:
-            self._begin_calls()
-            return marker + rest
+            return self._begin_calls(marker, rest, marker + rest)
+        if marker in self._layout.reopenings:
+            self._begin_reasoning()
         return rest
 
     def _begin_reasoning(self) -> None:
-        assert self._layout.reasoning
-        self.phase, self.may_reason = Section.REASONING, False
-        self._markers = Scanner([self._layout.reasoning.close])
+        form, tools = self._layout.reasoning, self._layout.tools
+        assert form
+        self.phase, self.may_reason, self._blank = Section.REASONING, False, None
+        self.num_earlier_reasoning_tokens = self.num_reasoning_tokens
+        self._markers = Scanner([form.open, form.close, *([tools.trigger] if tools and tools.ends_reasoning else [])])
 
     def _begin_text(self) -> None:
-        self.phase = Section.TEXT
+        self.phase, self._has_text = Section.TEXT, True
         self._markers = Scanner(self._layout.text_markers)
 
-    def _begin_calls(self) -> None:
-        self.phase = Section.CALLS
+    def _begin_calls(self, opening: str, rest: str, written: str) -> str:
+        """Gives the text for the reader of calls, which knows only the usual trigger."""
+        form = self._layout.tools
+        assert form
+        is_shortcut = opening in self._layout.shortcuts
+        if is_shortcut and rest.strip():
+            if self.phase is Section.OPENING:
+                self._begin_text()
+            self._release_text(self._hold_blank(opening))
+            return rest
+        self.phase, self.run_on = Section.CALLS, opening if is_shortcut else rest.strip()
         if held := self._stops.flush():
             self._out.append(Text(held))
+        return form.trigger + written if is_shortcut else written
 
     def _release_reasoning(self, text: str) -> None:
         text = self._visible(text)
-        if self._blank is None and not (text := text.lstrip()):
-            return
+        if self._blank is None:
+            if not (text := text.lstrip()):
+                return
+            self._blank, self._has_reasoned = "\n" if self._has_reasoned else "", True
         if text := self._hold_blank(text):
             self._out.append(Reasoning(text))
 

@@ -10,7 +10,7 @@ from itertools import takewhile
 import numpy as np
 from llguidance import LLMatcher
 
-from evenstream_backend.constraints.grammar.endings import find_ending
+from evenstream_backend.constraints.grammar.endings import find_ending, pattern_matches
 from evenstream_backend.constraints.grammar.matching import GrammarConstraint
 from evenstream_backend.engine.constraint import Constraint, Logits, Verdict
 
@@ -28,13 +28,19 @@ class Closer:
         self._inner = inner
         self._walk = walk
         self._lexicon = walk.grammar.lexicon
+        self._string_endings = pattern_matches(walk.grammar.source.lark, self._lexicon)
         self._in_answer = in_answer
         self._num_left = max_tokens
         self._answer = b""
         self._ending: list[int] | None = None
         self._endings_after: dict[int, list[int] | None] = {}
         self._num_lost = 0
-        self._steered = False
+        self.has_steered = False
+
+    @property
+    def is_steering(self) -> bool:
+        """Whether the next mask depends on the logits."""
+        return self._tight_ending() is not None
 
     def forced_tokens(self) -> Sequence[int]:
         forced, ending = self._inner.forced_tokens(), self._tight_ending()
@@ -52,7 +58,7 @@ class Closer:
         candidates = _likeliest(logits)
         kept = {token: logits[token] for token in candidates if self._can_afford(token)}
         # The one fact that a replay cannot recover: tokens do not show what the model would rather have written.
-        self._steered |= bool(candidates) and candidates[0] not in kept
+        self.has_steered |= bool(candidates) and candidates[0] not in kept
         if not kept:
             kept[ending[0] if ending else min(self._lexicon.end_ids)] = 0.0
         logits.fill(-np.inf)
@@ -61,7 +67,7 @@ class Closer:
     def advance(self, token: int) -> None:
         ending = self._current_ending()
         if ending is not None and len(ending) == self._num_left and not self._walk.forced_tokens():
-            self._steered = True
+            self.has_steered = True
         self._ending = None if ending is None else self._ending_after(token)
         self._num_lost = self._num_lost + 1 if ending is None and self._in_answer() else 0
         self._answer = self._answer + self._lexicon.pieces[token] if self._in_answer() else b""
@@ -72,7 +78,7 @@ class Closer:
     @property
     def verdict(self) -> Verdict | None:
         verdict = self._inner.verdict
-        if verdict is Verdict.COMPLETE and self._steered:
+        if verdict is Verdict.COMPLETE and self.has_steered:
             return Verdict.CLOSED
         if verdict is None and self._num_left == 0 and self._in_answer() and self._walk.matcher.is_accepting():
             return Verdict.CLOSED
@@ -118,7 +124,7 @@ class Closer:
         return old if still_ends and (new is None or len(old) < len(new)) else new
 
     def _search(self, matcher: LLMatcher, answer: bytes) -> list[int] | None:
-        ending = find_ending(matcher, self._lexicon, answer)
+        ending = find_ending(matcher, self._lexicon, answer, string_endings=self._string_endings)
         if ending is None or not self._lexicon.marker_ids.isdisjoint(ending):
             return ending
         return self._lexicon.tokenizer.tokenize_bytes(self._lexicon.text_of(ending))

@@ -3,16 +3,12 @@
 import threading
 from collections import OrderedDict
 
-import numpy as np
-
 from evenstream.limits import MAX_SCHEMA_BYTES
 from evenstream_backend.constraints.grammar.lexicon import Lexicon
 from evenstream_backend.constraints.grammar.matching import Grammar, Masker
-from evenstream_backend.constraints.grammar.trial import refusal, try_grammar
+from evenstream_backend.constraints.grammar.trial import try_grammar
 from evenstream_backend.vocabulary import Vocabulary
 
-# The tools, the response format and the rules around them.
-_MAX_GRAMMAR_CHARS = 4 * MAX_SCHEMA_BYTES
 _MAX_CACHED_GRAMMARS = 32
 _MAX_CACHED_CHARS = MAX_SCHEMA_BYTES
 
@@ -21,32 +17,25 @@ class GrammarCompiler:
     """Thread-safe. Building one indexes the whole vocabulary, so do it once."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._lexicon = Lexicon(vocabulary)
+        self.lexicon = Lexicon(vocabulary)
         self._masker = Masker(len(vocabulary.pieces))
         self._cache: OrderedDict[tuple[str, str], Grammar] = OrderedDict()
         self._lock = threading.Lock()
 
     def spell(self, text: str) -> str:
         """A Lark expression for literal text, in which control and added tokens stand for themselves."""
-        return self._lexicon.spell(text)
+        return self.lexicon.spell(text)
 
     def compile(self, lark: str, *, field: str) -> Grammar:
         """Raises `BadRequest`, naming `field`, for a grammar that is wrong or too costly."""
         with self._lock:
             grammar = self._cache.get((lark, field))
         if grammar is None:
-            if len(lark) > _MAX_GRAMMAR_CHARS:
-                raise refusal(field, f"it has {len(lark)} characters; the limit is {_MAX_GRAMMAR_CHARS}")
             try_grammar(lark, field=field)
         if grammar is None or grammar.is_worn:
-            grammar = self._build(lark, field)
+            grammar = Grammar(lark, self.lexicon, self._masker, field)
+            grammar.check()
         self._remember((lark, field), grammar)
-        return grammar
-
-    def _build(self, lark: str, field: str) -> Grammar:
-        grammar = Grammar(lark, self._lexicon, self._masker, field)
-        # The first mask is the dearest, and it shows a grammar that matches nothing. Pay for it off the engine thread.
-        grammar.start().restrict(np.zeros(len(self._lexicon.pieces), dtype=np.float32))
         return grammar
 
     def _remember(self, key: tuple[str, str], grammar: Grammar) -> None:

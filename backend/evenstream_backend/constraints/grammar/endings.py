@@ -4,18 +4,23 @@ llguidance cannot say how far away the end is, so this walks a copy of the match
 shortcuts. Inside patterns, numbers and other grammars it takes a new way out each time it meets the same choice.
 """
 
+import contextlib
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from llguidance import LLMatcher
 
 from evenstream_backend.constraints.grammar.lexicon import Lexicon
 
-# These bound the time that a walk takes on the engine thread.
 _MAX_STEPS = 1_000
 _MAX_GUESSES = 300
+_MAX_WORK = 200_000
+"""Questions to the matcher, plus the tokens that it reads for them. Unlike time, that is the same in a replay."""
+_MAX_PATTERNS = 32
 
 _VALUE_SHORTCUTS = (b"}", b"]", b",", b"0}", b"0]", b"0,", b'""', b"[]", b"{}", b"null", b"true")
 # A shortcut that can be taken this often in a row leads nowhere: the grammar is not JSON.
@@ -30,6 +35,8 @@ _OTHER_GUESSES = bytes(byte for byte in range(32, 127) if byte not in _FIRST_GUE
 _COMMON_GUESSES = _FIRST_GUESSES + _OTHER_GUESSES + b"\n" + _LAST_GUESSES
 _RARE_GUESSES = bytes((*range(127, 256), *range(32)))
 _STRUCTURE = re.compile(rb'\\.?|[][{}",]', re.DOTALL)
+_PATTERN = re.compile(r'"pattern": ("(?:[^"\\]|\\.)*")')
+_ANCHORS_AND_FREE_TEXT = re.compile(r"^\^|\$$|\[[^][]*]\*\??")
 
 _Choice = tuple[int, ...]
 
@@ -40,24 +47,58 @@ class _Guess(NamedTuple):
     num_values: int
 
 
-def find_ending(matcher: LLMatcher, lexicon: Lexicon, text: bytes, *, markers: Sequence[int] = ()) -> list[int] | None:
+class _OutOfWork(Exception):
+    pass
+
+
+def find_ending(
+    matcher: LLMatcher,
+    lexicon: Lexicon,
+    text: bytes,
+    *,
+    markers: Sequence[int] = (),
+    string_endings: Sequence[bytes] = (),
+    max_work: int = _MAX_WORK,
+) -> list[int] | None:
     """Tokens that finish the output, of which `text` is the part in JSON. It takes any of `markers` at once."""
-    first = _Walk(matcher, lexicon, text, markers, {})
+    new_walk = partial(_Walk, matcher, lexicon, text, markers, (*_STRING_SHORTCUTS, *string_endings))
+    first = new_walk({}, max_work)
     ending = first.run()
     if ending is None or not first.ways_out:
         return ending
     # Having learnt how each recursion ends, a second walk need not enter it.
-    return min(ending, _Walk(matcher, lexicon, text, markers, first.ways_out).run() or ending, key=len)
+    return min(ending, new_walk(first.ways_out, first.work_left).run() or ending, key=len)
+
+
+def pattern_matches(lark: str, lexicon: Lexicon) -> list[bytes]:
+    """For each `pattern` of a schema, a match and the closing quote. After free text, no mask shows the way to it."""
+    matches = []
+    for pattern in list(dict.fromkeys(_PATTERN.findall(lark)))[:_MAX_PATTERNS]:
+        with contextlib.suppress(ValueError):  # A caller's own Lark may hold anything.
+            schema = {"type": "string", "pattern": f"^(?:{_ANCHORS_AND_FREE_TEXT.sub('', json.loads(pattern))})$"}
+            matcher = LLMatcher(lexicon.tokenizer, f"start: %json {json.dumps(schema)}", log_level=0)
+            if not matcher.is_error() and (ending := find_ending(matcher, lexicon, b"")):
+                matches.append(lexicon.text_of(ending)[1:])
+    return matches
 
 
 class _Walk:
     def __init__(
-        self, matcher: LLMatcher, lexicon: Lexicon, text: bytes, markers: Sequence[int], ways_out: dict[_Choice, int]
+        self,
+        matcher: LLMatcher,
+        lexicon: Lexicon,
+        text: bytes,
+        markers: Sequence[int],
+        string_endings: Sequence[bytes],
+        ways_out: dict[_Choice, int],
+        max_work: int,
     ) -> None:
         self.ways_out = dict(ways_out)
+        self.work_left = max_work
         self._matcher = matcher.deep_copy()
         self._lexicon = lexicon
         self._markers = markers
+        self._string_endings = string_endings
         self._guesses: dict[_Choice, _Guess] = {}
         self._num_guesses = self._depth = self._num_values = 0
         self._last_filled: int | None = None
@@ -65,6 +106,12 @@ class _Walk:
         self._track(text)
 
     def run(self) -> list[int] | None:
+        try:
+            return self._run()
+        except _OutOfWork:
+            return None
+
+    def _run(self) -> list[int] | None:
         tokens: list[int] = []
         for _ in range(_MAX_STEPS):
             if self._matcher.is_accepting():
@@ -83,7 +130,7 @@ class _Walk:
         yield self._matcher.compute_ff_tokens() if b"\xff" in forced else self._spell(forced)
         yield from ([marker] for marker in self._markers)
         if self._in_string:
-            yield from map(self._spell, _STRING_SHORTCUTS)
+            yield from map(self._spell, self._string_endings)
             if self._last_filled != self._num_values:
                 self._last_filled = self._num_values
                 yield self._filling()
@@ -97,7 +144,7 @@ class _Walk:
         """The least filler that ends the string, for one that is only too short."""
         filler, quote = self._spell(_FILLER), self._spell(b'"')
         for length in _FILLER_LENGTHS:
-            room = self._matcher.validate_tokens(filler * length)
+            room = self._num_allowed(filler * length)
             if self._allows(filler * room + quote):
                 return filler * bisect_left(range(room), True, key=lambda fewer: self._allows(filler * fewer + quote))
             if room < length:
@@ -117,11 +164,17 @@ class _Walk:
         return choice[option]
 
     def _allowed_among(self, guesses: bytes) -> _Choice:
-        validate = self._matcher.validate_tokens
-        return tuple(token for token in self._spell(guesses) if validate([token]))
+        return tuple(token for token in self._spell(guesses) if self._num_allowed([token]))
 
     def _allows(self, tokens: list[int]) -> bool:
-        return self._matcher.validate_tokens(tokens) == len(tokens)
+        return self._num_allowed(tokens) == len(tokens)
+
+    def _num_allowed(self, tokens: list[int]) -> int:
+        count = self._matcher.validate_tokens(tokens[: self.work_left])
+        self.work_left -= count + 1
+        if self.work_left < 0:
+            raise _OutOfWork
+        return count
 
     def _spell(self, text: bytes) -> list[int]:
         byte_tokens = self._lexicon.byte_tokens

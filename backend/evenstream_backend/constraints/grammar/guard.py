@@ -1,14 +1,17 @@
 """Keeps a constrained output from running away."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from evenstream_backend.constraints.grammar.closing import Closer
 from evenstream_backend.constraints.grammar.endings import find_ending
-from evenstream_backend.constraints.grammar.matching import GrammarConstraint
+from evenstream_backend.constraints.grammar.matching import Grammar, GrammarConstraint
 from evenstream_backend.engine.constraint import Constraint, Logits, Verdict
 
 _CONTEXT_TOKENS = 16
 _MIN_STRETCH_TOKENS = 160
+# The guard may run on the engine thread, so its search is short.
+_MAX_SEARCH_WORK = 10_000
 
 
 class Repetition:
@@ -35,6 +38,17 @@ class Repetition:
         cycles = max(2, -(-_MIN_STRETCH_TOKENS // self._period))
         num_stretches, rest = divmod(self._num_repeated, cycles * self._period)
         return None if rest else num_stretches - 1
+
+
+class Guarding(NamedTuple):
+    max_tokens: int
+    close: bool
+
+
+def start_guarded(grammar: Grammar, guarding: Guarding | None, in_answer: Callable[[], bool]) -> Constraint:
+    if guarding is None:
+        return grammar.start()
+    return guard(grammar.start(), max_tokens=guarding.max_tokens, close=guarding.close, in_answer=in_answer)
 
 
 def guard(constraint: GrammarConstraint, *, max_tokens: int, close: bool, in_answer: Callable[[], bool]) -> Constraint:
@@ -81,5 +95,6 @@ class LoopGuard:
     def _distance_to_end(self) -> int | None:
         grammar = self._walk.grammar
         markers = () if self._in_answer() else grammar.marker_ids
-        ending = find_ending(self._walk.matcher, grammar.lexicon, bytes(self._since_marker), markers=markers)
+        text = bytes(self._since_marker)
+        ending = find_ending(self._walk.matcher, grammar.lexicon, text, markers=markers, max_work=_MAX_SEARCH_WORK)
         return None if ending is None else len(ending)

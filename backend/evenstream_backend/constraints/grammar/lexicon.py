@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import chain
 from types import SimpleNamespace
 from typing import cast
 
@@ -17,6 +18,8 @@ _HTML_TAG = re.compile(
     r"</?(a|b|i|s|u|em|h[1-6]|li|ul|t[dhr]|div|img|su[bp]|body|code|html|span|table|tbody|tfoot|thead"
     r"|footer|iframe|strong|caption|blockquote)>"
 )
+# A grammar can force megabytes, and ask for them again at each token. Beyond this, the longest tokens will do.
+_MAX_EXACT_CHARS = 2048
 
 
 class Lexicon:
@@ -38,19 +41,28 @@ class Lexicon:
 
     def tokenize(self, text: str) -> list[int]:
         """Tokens that spell exactly `text` in mid-output, as the model would write it, and hold no marker."""
-        tokens = self._safe.tokenize_continuation(text)
-        if self.marker_ids.isdisjoint(tokens) and self.text_of(tokens) == text.encode():
-            return tokens
+        head, rest = text[:_MAX_EXACT_CHARS], text[_MAX_EXACT_CHARS:]
+        tokens = self._safe.tokenize_continuation(head)
+        if self.marker_ids.isdisjoint(tokens) and self.text_of(tokens) == head.encode():
+            return tokens + self.tokenizer.greedy_tokenize(rest)
         return self.tokenizer.greedy_tokenize(text)
 
     def text_of(self, tokens: Sequence[int]) -> bytes:
         return b"".join(self.pieces[token] for token in tokens)
 
     def spell(self, text: str) -> str:
-        present = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
-        parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
-        spelt = (f"<[{self._markers[part]}]>" if part in self._markers else literal(part) for part in parts if part)
+        parts = self._split(text)
+        spelt = (f"<[{self._markers[part]}]>" if part in self._markers else literal(part) for part in parts)
         return " ".join(spelt) or literal("")
+
+    def tokenize_markup(self, text: str) -> list[int]:
+        """Tokens that match `spell(text)`."""
+        parts = ([self._markers[part]] if part in self._markers else self.tokenize(part) for part in self._split(text))
+        return list(chain.from_iterable(parts))
+
+    def _split(self, text: str) -> list[str]:
+        present = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
+        return list(filter(None, re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]))
 
 
 class _Source(SimpleNamespace):

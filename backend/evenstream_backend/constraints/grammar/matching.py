@@ -5,10 +5,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
+from numpy.typing import NDArray
 
 from evenstream.errors import BadRequest
 from evenstream_backend.constraints.grammar.lexicon import Lexicon
@@ -27,6 +28,24 @@ _CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 """For each byte of a token mask, the highest logit that its eight tokens may keep."""
 
 
+TOO_COSTLY = "constraint_too_costly"
+
+
+class Source(NamedTuple):
+    lark: str
+    field: str
+    """The part of the request to name in an error."""
+
+    def fault(self, problem: str, code: str | None = None) -> BadRequest:
+        return BadRequest(f"{self.field} {problem}", field=self.field, code=code)
+
+
+def apply_mask(mask: NDArray[np.uint8], logits: Logits, ceilings: Logits | None = None) -> None:
+    # A table and a minimum have no branches, so they cost the same however the allowed tokens are spread.
+    ceilings = _CEILINGS.take(mask, axis=0, out=ceilings, mode="clip")
+    np.minimum(logits, ceilings.ravel()[: len(logits)], out=logits)
+
+
 class Masker(threading.local):
     """Applies a matcher's mask through buffers that each thread allocates once."""
 
@@ -39,14 +58,12 @@ class Masker(threading.local):
         matcher.unsafe_compute_mask_ptr(self._address, len(self._mask))
 
     def apply(self, logits: Logits) -> None:
-        # A table and a minimum have no branches, so they cost the same however the allowed tokens are spread.
-        _CEILINGS.take(self._mask, axis=0, out=self._ceilings, mode="clip")
-        np.minimum(logits, self._ceilings.ravel()[: len(logits)], out=logits)
+        apply_mask(self._mask, logits, self._ceilings)
 
 
 class Grammar:
     def __init__(self, lark: str, lexicon: Lexicon, masker: Masker, field: str) -> None:
-        self._lark = lark
+        self.source = Source(lark, field)
         self.lexicon = lexicon
         self.masker = masker
         self.field = field
@@ -62,10 +79,14 @@ class Grammar:
 
     def new_matcher(self) -> LLMatcher:
         """Compiles, without the GIL."""
-        matcher = LLMatcher(self.lexicon.tokenizer, self._lark, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self.lexicon.tokenizer, self.source.lark, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise refusal(self.field, matcher.get_error())
         return matcher
+
+    def check(self) -> None:
+        """The first mask is the dearest, and it shows a grammar that matches nothing. Pay for it off the engine."""
+        self.start().restrict(np.zeros(len(self.lexicon.pieces), dtype=np.float32))
 
     def start(self) -> "GrammarConstraint":
         return GrammarConstraint(self, self._template.deep_copy())
@@ -92,7 +113,7 @@ class GrammarConstraint:
 
     def advance(self, token: int) -> None:
         if not self._ask(lambda matcher: matcher.try_consume_tokens([token])):
-            raise self._fault(f"does not allow token {token} at this point of the output.")
+            raise self.grammar.source.fault(f"does not allow token {token} at this point of the output.")
         if self._forced and self._forced.popleft() != token:
             self._forced.clear()
         self._tokens.append(token)
@@ -112,9 +133,6 @@ class GrammarConstraint:
             return answer
         reason = self.matcher.get_error().partition("\n")[0]
         if "NoExtensionBias" in reason:
-            raise self._fault("has a dead end: no text can follow the output so far.")
+            raise self.grammar.source.fault("has a dead end: no text can follow the output so far.")
         self.grammar.has_failed = True
-        raise self._fault(f"is too complex to follow ({reason}); simplify it.")
-
-    def _fault(self, problem: str) -> BadRequest:
-        return BadRequest(f"{self.grammar.field} {problem}", field=self.grammar.field)
+        raise self.grammar.source.fault(f"is too complex to follow ({reason}); simplify it.", TOO_COSTLY)

@@ -10,11 +10,12 @@ from evenstream.errors import BadRequest
 from evenstream.limits import MAX_SCHEMA_BYTES
 from evenstream_backend.constraints.grammar.lexicon import literal
 from evenstream_backend.constraints.grammar.trial import try_grammar
-from evenstream_backend.constraints.schema import Schema, enforceable_schema
+from evenstream_backend.constraints.schema import MAX_PLAIN_CHARS, Schema, enforceable_schema, is_plain
 from evenstream_backend.request import FormatKind, ResponseFormat
 
 # One line, spaced as models mostly saw JSON in training. With no choice of whitespace, punctuation and keys are forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_FREE_LAYOUT = _LAYOUT | {"item_separator": r",[ \t\n]{0,12}", "key_separator": ": ?"}
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,14 @@ class AnswerRule:
     expression: str
     """Can be the body of a rule in a larger Lark grammar."""
     unenforced: tuple[str, ...] = ()
+    is_plain: bool = False
+    """Its masks are cheap enough for the engine thread."""
 
 
-def json_rule(schema: Schema) -> str:
-    """A Lark expression for the documents of an enforceable schema."""
+def json_rule(schema: Schema, *, is_free: bool = False) -> str:
+    """A Lark expression for the documents of an enforceable schema. With `is_free`, its spacing may vary."""
     keywords = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return f"%json {json.dumps({**keywords, 'x-guidance': _LAYOUT})}"
+    return f"%json {json.dumps({**keywords, 'x-guidance': _FREE_LAYOUT if is_free else _LAYOUT})}"
 
 
 @lru_cache(maxsize=16)
@@ -39,12 +42,12 @@ def answer_rule(response_format: ResponseFormat) -> AnswerRule:
 
     match response_format.kind:
         case FormatKind.JSON_OBJECT:
-            return AnswerRule(json_rule({"type": "object"}))
+            return AnswerRule(json_rule({"type": "object"}), is_plain=True)
         case FormatKind.JSON_SCHEMA:
             checked = enforceable_schema(source, field=f"{field}.schema", strict=response_format.strict)
-            return AnswerRule(json_rule(checked.schema), checked.unenforced)
+            return AnswerRule(json_rule(checked.schema), checked.unenforced, is_plain(checked.schema))
         case FormatKind.CHOICES:
-            return AnswerRule(_choices(response_format.choices, field))
+            return AnswerRule(_choices(response_format.choices, field), is_plain=size <= MAX_PLAIN_CHARS)
         case _ if not source:
             raise BadRequest(f"{field} is empty.", field=field)
         case FormatKind.REGEX:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import resource
 import sys
@@ -12,7 +13,8 @@ _MAX_MEMORY_BYTES = 2**30
 _STACK_BYTES = 2**20
 
 
-def main(library_folder: str, syntax: str, max_cpu_s: str) -> None:
+def main(library_folder: str, syntax: str, max_cpu_s: str, niceness: str = "0") -> None:
+    os.nice(int(niceness))
     sys.path.append(library_folder)
     limits = {resource.RLIMIT_CPU: int(max_cpu_s), resource.RLIMIT_AS: _MAX_MEMORY_BYTES, resource.RLIMIT_CORE: 0}
     for kind, limit in limits.items():
