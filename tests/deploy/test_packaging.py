@@ -20,7 +20,8 @@ PACKAGES = [
     path.parent for folder in ("proto", "backend", "gateway", "cli") for path in ROOT.glob(f"{folder}/*/py.typed")
 ]
 DEPENDENCIES = {canonicalize_name(Requirement(line).name) for line in PROJECT["dependencies"] + EXTRAS["bench"]}
-LOADED_BY_OTHERS = {"psycopg", "python-multipart"}
+LOADED_BY_OTHERS = {"fastapi-offline", "httptools", "psycopg", "python-multipart"}
+"""By name, or through uvicorn, SQLAlchemy and Starlette."""
 CLIENT = """
 import sys, evenstream
 from evenstream.v1.inference_pb2 import GenerateRequest

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import os
+import sys
 import threading
 import time
 from collections import Counter
@@ -20,7 +22,7 @@ from evenstream_backend.engine.sequence import Caller
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_LARGE_BYTES = 256 * 1024
+_LARGE_BYTES = 64 * 1024
 _YIELDING_BYTES_PER_S = 10_000
 """A request lets its caller's smaller ones go first for a second for each this many bytes."""
 
@@ -36,8 +38,8 @@ class _Task:
 class _Lane:
     """One key may fill half of the threads. Keys take turns, and within a key its users. It lives on the event loop."""
 
-    def __init__(self, name: str, num_threads: int) -> None:
-        self.threads = ThreadPoolExecutor(num_threads, name)
+    def __init__(self, name: str, num_threads: int, on_thread_start: Callable[[], None] | None = None) -> None:
+        self.threads = ThreadPoolExecutor(num_threads, name, on_thread_start)
         self._num_threads = num_threads
         self._waiting: list[_Task] = []
         self._running: Counter[str] = Counter()
@@ -89,7 +91,7 @@ class Workers:
     def __init__(self) -> None:
         self._ordinary = _Lane("prepare", 4)
         self._costly = _Lane("prepare-costly", 4)
-        self._large = _Lane("prepare-large", 2)
+        self._large = _Lane("prepare-large", 2, _yield_to_the_engine)
 
     async def run(
         self, request: Message, work: Callable[[*Arguments], T], *arguments: *Arguments, tenant: str = ""
@@ -115,6 +117,12 @@ class Workers:
         if num_bytes > _LARGE_BYTES:
             return self._large
         return self._costly if isinstance(request, pb.GenerateRequest) and _is_costly(request) else self._ordinary
+
+
+def _yield_to_the_engine() -> None:
+    """A pass waits for its slowest thread, so one that has to share a core slows every stream."""
+    if sys.platform == "linux":  # Elsewhere this would lower the whole process.
+        os.nice(5)
 
 
 def _is_costly(request: pb.GenerateRequest) -> bool:

@@ -3,7 +3,17 @@
 from collections.abc import Sequence
 
 from evenstream_cli.bench.errors import BenchError
-from evenstream_cli.bench.scenarios import batches, caching, cancelling, hostile, schemas, sharing, speed, vectors
+from evenstream_cli.bench.scenarios import (
+    batches,
+    caching,
+    cancelling,
+    hostile,
+    images,
+    schemas,
+    sharing,
+    speed,
+    vectors,
+)
 from evenstream_cli.bench.scenarios.base import Scenario
 
 SCENARIOS = {
@@ -31,6 +41,9 @@ SCENARIOS = {
         speed.sustained,
         speed.watched,
         batches.beside_batch,
+        images.image,
+        images.image_stall,
+        images.image_hangup,
         vectors.embeddings,
     )
 }

@@ -1,6 +1,7 @@
 """One caller asks for all that it can, while a bystander streams and a newcomer asks short questions.
 
-The greedy caller sends the key in EVENSTREAM_BENCH_OTHER_KEY, if that is set. Each burst that hurts is named on stderr.
+They differ in `user`, and in key if EVENSTREAM_BENCH_HOSTILE_KEY and EVENSTREAM_BENCH_NEWCOMER_KEY are set.
+Each burst that hurts is named on stderr.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from itertools import chain, islice
 from time import perf_counter
@@ -16,9 +18,10 @@ from time import perf_counter
 import httpx
 
 from evenstream_cli.bench.bursts import Burst, generated_burst, known_bursts
-from evenstream_cli.bench.client import Json, Reply, one_line
+from evenstream_cli.bench.client import Json, Reply, connect, one_line
 from evenstream_cli.bench.errors import TrialFailed
 from evenstream_cli.bench.scenarios.base import Figure, Figures, scenario
+from evenstream_cli.bench.target import Target
 from evenstream_cli.bench.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -53,15 +56,15 @@ async def hostile(trial: Trial) -> Figures:
     )
     statuses: list[int | None] = []
     gaps_s, waits_s, num_harmful = [], [], 0
-    async with _bystander(trial) as streams:
+    async with _keyed(trial, "HOSTILE") as greedy, _keyed(trial, "NEWCOMER") as newcomer, _bystander(trial) as streams:
         await trial.pause(_CALM_S)
         calm_gap_s = _worst_gap_s(streams, 0)
         if not any(stream.pieces for stream in streams):
             raise TrialFailed("the bystander's stream did not start")
         for burst, patience_s in bursts:
-            async with _sending(trial, burst, statuses) as (started_at, requests):
+            async with _sending(greedy, burst, statuses) as (started_at, requests):
                 await asyncio.wait(requests, timeout=patience_s * trial.scale.time / 2)
-                question = asyncio.create_task(_first_token_s(trial))
+                question = asyncio.create_task(_first_token_s(newcomer))
                 await asyncio.wait(requests, timeout=patience_s * trial.scale.time / 2)
                 if patience_s == _KNOWN_PATIENCE_S:  # A hang-up must not be what lets the newcomer in.
                     await question
@@ -116,6 +119,17 @@ def _up_to(num_requests: int, bursts: Iterable[Burst]) -> Iterator[Burst]:
         yield burst
         if (num_requests := num_requests - len(burst.bodies)) <= 0:
             return
+
+
+@asynccontextmanager
+async def _keyed(trial: Trial, role: str) -> AsyncIterator[Trial]:
+    """The same trial, under the key of another caller if there is one."""
+    other = copy(trial)
+    if not (key := os.environ.get(f"EVENSTREAM_BENCH_{role}_KEY")):
+        yield other
+        return
+    async with connect(Target(role, str(trial.http.base_url), api_key=key)) as other.http:
+        yield other
 
 
 @asynccontextmanager
@@ -176,8 +190,6 @@ async def _post(trial: Trial, burst: Burst, body: bytes, statuses: list[int | No
             yield body[start : start + _CHUNK_BYTES]
 
     headers = {"content-type": "application/json", "content-length": str(len(body))}
-    if key := os.environ.get("EVENSTREAM_BENCH_OTHER_KEY"):
-        headers["authorization"] = f"Bearer {key}"
     status = None
     try:
         async with trial.http.stream("POST", burst.path, content=chunks(), headers=headers, timeout=None) as response:
