@@ -9,7 +9,9 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 
+from evenstream._shared.access import ApiKeys
 from evenstream.errors import StartupError
 from evenstream_backend.models import resolve
 from evenstream_backend.settings import BackendSettings
@@ -19,7 +21,8 @@ REPORTED_EXIT_CODE = os.EX_CONFIG
 """The child could not start, and has said why."""
 
 
-def run_backend(settings: BackendSettings, process_name: str) -> None:
+def run_backend(settings: BackendSettings, process_name: str, key_lines: Sequence[str] = ()) -> None:
+    """`key_lines` stand in for a key file that is broken just now."""
     configure_logging(settings.log_level, process_name, settings.log_format)
     try:
         from evenstream_backend.server import run
@@ -28,16 +31,17 @@ def run_backend(settings: BackendSettings, process_name: str) -> None:
             f"A backend needs the module {error.name}, which is missing. Install evenstream with its dependencies."
         )
         raise StartupError(message) from None
-    run(settings)
+    run(settings, ApiKeys.from_settings(settings, key_lines))
 
 
 def _run_as_child(process_name: str) -> None:
     """Standard input is a socket that stays open as long as the parent lives.
 
-    It brings one line of settings, keys included. A newline from here says that the model is on the disk, and one
-    from there that it may be loaded. Any other text from here is why the start failed.
+    It brings a line of settings and one of the key file's last good lines. A newline from here says that the model
+    is on the disk, and one from there that it may be loaded. Any other text from here is why the start failed.
     """
     settings = BackendSettings(**json.loads(sys.stdin.buffer.readline()))
+    key_lines = json.loads(sys.stdin.buffer.readline())
     may_load = threading.Event()
     threading.Thread(target=_follow_parent, args=[may_load], name="lifeline", daemon=True).start()
     try:
@@ -46,7 +50,7 @@ def _run_as_child(process_name: str) -> None:
             resolve(spec)
         os.write(sys.stdin.fileno(), b"\n")
         may_load.wait()
-        run_backend(settings, process_name)
+        run_backend(settings, process_name, key_lines)
     except StartupError as error:
         report_failure(str(error))
         os.write(sys.stdin.fileno(), f"\n{error}".encode(errors="replace"))

@@ -6,7 +6,7 @@ from evenstream.errors import StartupError
 from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.settings import STARTER_MODEL, BackendSettings
 from evenstream_cli.serve.banner import STRONGER_MODEL, banner
-from evenstream_cli.serve.plan import make_plan, name_models
+from evenstream_cli.serve.plan import make_plan, name_models, remake_plan
 
 CONFIG = """\
 version = 1
@@ -109,6 +109,28 @@ def test_a_fault_in_the_file_is_named(plan_from, old, new, message):
 def test_models_come_from_the_file_or_the_flag_but_not_both(plan_from):
     with pytest.raises(StartupError, match="leave out --model"):
         plan_from(CONFIG, model=["a"])
+
+
+def test_each_model_has_its_own_defaults_for_requests(plan_from):
+    own = (
+        'temperature = 0.2\ntop-k = 20\nchat_template_kwargs = { enable_thinking = false }\nmmproj = "weights/big.gguf"'
+    )
+    big, other = plan_from(CONFIG.replace("parallel = 2", own), temperature="0.9").backends
+    assert (big.temperature, big.top_k, big.chat_template_kwargs) == (0.2, 20, {"enable_thinking": False})
+    assert (other.temperature, other.top_k, other.chat_template_kwargs, other.mmproj) == (0.9, None, None, None)
+    assert BackendSettings(**big.model_dump(mode="json")) == big
+
+
+@pytest.mark.parametrize(
+    ("models", "ports"),
+    [("bc", [50052, 50053]), ("cba", [50053, 50052, 50051]), ("xbc", [50051, 50052, 50053]), ("xa", [50052, 50051])],
+)
+def test_at_a_reload_a_model_keeps_its_port_and_a_new_one_takes_what_is_left(models, ports):
+    def flags(names):
+        return {"model": [f"some/{name}" for name in names]}
+
+    first = make_plan(flags("abc"))
+    assert [backend.grpc_port for backend in remake_plan(flags(models), first, first.backends).backends] == ports
 
 
 def test_an_error_never_repeats_a_key(plan_from):

@@ -10,7 +10,8 @@ from evenstream_cli.flags import flag_name
 from evenstream_cli.main import main
 from evenstream_cli.serve.settings import SERVE_FIELDS
 from tests.cli.settings_tables import PAGE, fresh_page
-from tests.support.servers import free_port
+from tests.gateway.rig import ANSWER, Rig
+from tests.support.servers import free_port, run_program
 
 
 @pytest.fixture
@@ -43,6 +44,14 @@ def test_version(evenstream):
 def test_every_setting_is_a_flag_of_serve(evenstream):
     listed = re.findall(r"^  (--[\w-]+)", evenstream("serve", "--help")[1], re.MULTILINE)
     assert listed == [*map(flag_name, SERVE_FIELDS)]
+
+
+@pytest.mark.parametrize(("command", "first"), [("serve", "--model"), ("backend", "--model"), ("gateway", "--host")])
+def test_help_has_an_example_and_every_flag_under_a_subject(evenstream, command, first):
+    text = evenstream(command, "--help")[1]
+    assert f"    evenstream {command} --" in text
+    assert re.search(r"^  (--[\w-]+)", text, re.MULTILINE)[1] == first
+    assert re.findall(r"^  (-[\w-]+)", text.partition("\nOther:\n")[2], re.MULTILINE) == ["-h"], "see subjects.py"
 
 
 def test_the_settings_page_is_fresh():
@@ -96,6 +105,18 @@ def test_the_clients_say_when_nothing_listens(evenstream, monkeypatch):
         code, _, err = evenstream(*arguments)
         assert (code, err.count("\n")) == (1, 1)
         assert f"127.0.0.1:{port}" in err
+
+
+def test_chat_sends_piped_text_and_images_with_the_question(tmp_path):
+    (tmp_path / "my cat.jpg").write_bytes(b"cat")
+    with Rig.open() as rig:
+        flags = "--url", rig.start().url, "--image", tmp_path / "my cat.jpg"
+        assert run_program("chat", "Sum it up.", *flags, input="\ufeffOne.\r\nTwo.\r\n").stdout == f"{ANSWER}\n"
+        typed = f"/image gone.png\n/image '{tmp_path}/my cat.jpg'\nAnd this?\nThanks.\n"
+        assert "gone.png cannot be read" in run_program("chat", "--url", rig.url, input=typed).stderr
+        last_messages = [call.request.messages[-1] for call in rig.backend.calls]
+    sent = [[part.text or part.image.data for part in one.parts] or one.content for one in last_messages]
+    assert sent == [[b"cat", "One.\nTwo.\n\nSum it up."], [b"cat", "And this?"], "Thanks."]
 
 
 def test_a_backend_child_carries_none_of_the_front_ends_libraries():

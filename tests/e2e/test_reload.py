@@ -1,13 +1,19 @@
 """Changes to a running `evenstream serve`: reloads, and what a restart keeps."""
 
+import asyncio
 import contextlib
+import os
 import signal
 
+import psutil
 import pytest
 
+from evenstream.channel import open_async_channel
 from evenstream.v1 import inference_pb2 as pb
+from evenstream_backend.settings import BackendSettings
+from evenstream_cli.serve.child import Child
 from tests.gateway.rig import events_of
-from tests.support.servers import is_gone, run_program
+from tests.support.servers import free_port, is_gone, run_program
 from tests.support.tiny_models import write_tiny_model
 
 NUM_TOKENS = 200
@@ -85,3 +91,51 @@ def test_a_broken_config_changes_nothing_and_says_why(start_server, configure, t
     server.send(signal.SIGHUP)
     server.wait_until(lambda: "Reloaded. Added b." in server.log, "the signal was followed")
     assert (names(server), server.backend_pid()) == (["a", "b"], backend)
+
+
+def test_a_restart_keeps_its_sizes_and_the_last_good_keys(start_server, configure, tmp_path):
+    """Each life after the first would choose otherwise, as if other programs had taken memory meanwhile."""
+    configure()
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os\nif os.path.exists({str(tmp_path / 'short')!r}):\n"
+        "    from evenstream_backend.loading import sizing\n    sizing.LONGEST_DEFAULT_CONTEXT = 64\n"
+    )
+    (tmp_path / "keys").write_text("boss\n")
+    search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    flags = "--model", tmp_path / "tiny.gguf", "--api-key", "first", "--api-key-file", tmp_path / "keys"
+    server = start_server(*flags, env={"PYTHONPATH": search_path})
+    server.wait_until(lambda: "Evenstream is ready" in server.log, "the banner came")
+    before = server.status().limits
+    (tmp_path / "short").touch()
+    (tmp_path / "keys").write_text("not a key\n")
+
+    server.kill_backend()
+
+    server.http.headers["authorization"] = "Bearer boss"
+    assert complete(server, "tiny")["model"] == "tiny"
+    after = server.status().limits
+    assert before.max_context > 64
+    for size in "max_context", "parallel", "kv_pool_tokens":
+        assert getattr(after, size) == getattr(before, size)
+
+
+async def test_a_backend_loads_only_in_its_turn_and_holds_none_while_it_fetches(configure, tmp_path):
+    configure()
+    turn, port = asyncio.Lock(), free_port()
+    settings = BackendSettings(model=str(tmp_path / "tiny.gguf"), grpc_port=port, parallel=1, max_context=64)
+    async with open_async_channel(f"127.0.0.1:{port}", None) as channel:
+        child = Child(settings, "backend", channel, turn)
+        try:
+            healthy = asyncio.create_task(child.becomes_healthy())
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            assert not turn.locked()
+            async with turn:
+                while not turn._waiters:
+                    await asyncio.sleep(0.05)
+                assert not (await asyncio.wait([healthy], timeout=2))[0]
+                assert not psutil.Process(child._process.pid).net_connections()
+            assert await healthy
+            assert not turn.locked()
+        finally:
+            await child.end(signal.SIGKILL, 0)

@@ -53,9 +53,9 @@ def test_ctrl_c_in_chat_stops_the_reply_and_the_talk_goes_on(server):
         chat.send_signal(signal.SIGINT)
         assert chat.stderr.readline() == "[stopped]\n"
         server.wait_until(lambda: server.status().totals.cancels == cancels + 1, "the work stopped")
-        out, _ = chat.communicate("/clear\nSay hello.\n")
+        out, _ = chat.communicate("/clear\nWhat is the capital of France?\n")
     assert chat.returncode == 0
-    assert "hello" in out.lower()
+    assert "Paris" in out
 
 
 @pytest.mark.parametrize(("signal_number", "exit_code"), [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)])
@@ -98,9 +98,10 @@ def test_one_models_crash_leaves_the_other_alone(start_server, tiny, tmp_path):
 def test_a_crash_loop_ends_serve_with_the_cause(start_server, tiny, tmp_path):
     path = tmp_path / "vanishing.gguf"
     path.write_bytes(tiny.read_bytes())
-    fewer_tries = "import evenstream_cli.serve.restarts as restarts; restarts.MAX_QUICK_FAILURES = 2"
+    fewer_tries = "import evenstream_cli.serve.supervisor as supervisor; supervisor.MAX_QUICK_FAILURES = 2"
     (tmp_path / "sitecustomize.py").write_text(fewer_tries)
-    server = start_server("--model", path, env={"PYTHONPATH": str(tmp_path)})
+    search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    server = start_server("--model", path, env={"PYTHONPATH": search_path})
     path.unlink()
     os.kill(server.backend_pid(), signal.SIGKILL)
     assert server.wait(120) == 1

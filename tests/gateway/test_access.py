@@ -16,9 +16,9 @@ from tests.gateway.rig import CHAT
 FRIEND, STRANGER = "https://chat.example.com", "https://evil.example"
 
 
-def test_with_keys_everything_but_health_is_closed(rig):
+def test_with_keys_everything_but_health_and_the_pages_files_is_closed(rig):
     rig.start(api_key=["one", "two"])
-    for path in "/v1/models", "/status", "/docs", "/openapi.json", "/nothing", "/health/x", CHAT:
+    for path in "/v1/models", "/status", "/docs/x", "/usage", "/openapi.json", "/nothing", "/health/x", CHAT:
         response = rig.http.get(path)
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
     for headers in {}, {"authorization": "Bearer on"}, {"authorization": "one"}, {"x-api-key": b"\xff"}:
@@ -64,6 +64,13 @@ def test_the_servers_own_pages_and_local_proxies_are_let_in(rig):
         assert rig.chat({"host": host}).status_code == 200
     for origin in rig.url, "https://llm.example.com":
         assert rig.chat({"origin": origin}).status_code == 200
+
+
+def test_an_installed_app_may_call_but_no_page_can_pass_for_one(rig):
+    rig.start()
+    response = rig.chat({"origin": "vscode-webview://1a2b"})
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, "vscode-webview://1a2b")
+    assert rig.chat({"origin": "https://app://"}).status_code == 403
 
 
 def test_cors_is_for_listed_origins_and_preflight_needs_no_key(rig):

@@ -5,7 +5,8 @@ import json
 import httpx
 import pytest
 
-from evenstream.errors import BadRequest, Internal
+from evenstream._shared.access import Key
+from evenstream.errors import BadRequest, Internal, Overloaded
 from tests.gateway.rig import CHAT, COMPLETIONS, HELLO, events_of, eventually, read_to_end, read_until, request_bytes
 from tests.support.fake_backend import FLOOD, HOLD, accepted, delta, finished
 
@@ -100,6 +101,25 @@ def test_a_plain_reply_that_fails_after_whitespace_breaks_the_connection(rig):
             response.read()
 
 
+def test_a_plain_reply_that_times_out_in_the_queue_after_whitespace_gives_the_reason(rig):
+    script = [accepted(), HOLD, Overloaded("No slot came free.", code="queue_timeout")]
+    rig.start(plain_keep_alive_s=0.02, keep_alive_s=0.02).backend.scripts = [script]
+    with rig.http.stream("POST", CHAT, json=HELLO) as response:
+        rig.do(rig.backend.release)
+        assert json.loads(response.read())["error"]["code"] == "queue_timeout"
+
+
+def test_a_request_is_kept_alive_while_its_backend_restarts_and_can_be_cancelled_by_id(rig):
+    rig.start(keep_alive_s=0.02)
+    rig.do(rig.backend.stop)
+    eventually(lambda: rig.health() == 503)
+    connection = rig.connect(request_bytes(STREAM, headers="X-Request-Id: mine\r\n"))
+    assert read_until(connection, b": keep-alive").startswith(b"HTTP/1.1 200")
+
+    assert rig.post("/cancel", {"request_id": "mine"}).json()["num_cancelled"] == 1
+    assert b'"cancelled"' in read_until(connection, b"[DONE]")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_no_keep_alive_precedes_acceptance_so_the_deadline_keeps_its_status(rig, stream):
     rig.start(keep_alive_s=0.01, plain_keep_alive_s=0.01, request_timeout_s=0.3).backend.scripts = [[HOLD]]
@@ -158,5 +178,6 @@ def test_each_request_is_one_log_line_without_its_text(rig, caplog):
     eventually(lambda: len(lines()) == 2)
     assert lines()[0].startswith(f"r1 POST {CHAT} 200 outcome=ok prompt_tokens=7 first_token_ms=")
     assert "cached_tokens=3 completion_tokens=5 total_ms=" in lines()[0]
+    assert lines()[0].endswith(f" key={Key.unnamed('s3cret').name}")
     assert lines()[1].startswith("r2 GET /a%0Ab 401 outcome=invalid_api_key")
     assert not any(secret in line for line in lines() for secret in ("s3cret", "river", "Nile"))

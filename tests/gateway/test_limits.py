@@ -2,6 +2,7 @@
 
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from hypothesis import given, settings
@@ -36,6 +37,34 @@ def test_a_chunked_body_is_held_to_the_same_limit(rig):
     for num_pieces, status in (10, 200), (11, 413):
         pieces = [json.dumps(HELLO).encode(), *[b" " * 100_000] * num_pieces]
         assert rig.http.post(CHAT, content=iter(pieces)).status_code == status
+
+
+def test_one_keys_uploads_wait_their_turn_and_leave_room_for_others(rig):
+    large = {"messages": [{"role": "user", "content": "x" * 400_000}]}
+    rig.start(api_key=["greedy", "other"], max_uploads_mb=1).backend.scripts = [[accepted(), HOLD]]
+    first = rig.connect(request_bytes(large, headers="X-Api-Key: greedy\r\n"))
+    rig.held_call()
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(rig.post, CHAT, large | {"user": "second"}, {"x-api-key": "greedy"})
+        assert rig.chat({"x-api-key": "greedy"}, user="small").status_code == 200
+        assert rig.post(CHAT, large | {"user": "other"}, {"x-api-key": "other"}).status_code == 200
+        assert not wait([second], timeout=0.3).done
+
+        first.close()
+
+        assert second.result().status_code == 200
+    assert [call.request.user for call in rig.backend.calls] == ["", "small", "other", "second"]
+
+
+def test_an_upload_that_finds_no_room_in_time_is_told_why(rig):
+    rig.start(max_uploads_mb=1, body_timeout_s=3).backend.scripts = [[accepted(), HOLD]]
+    pieces = [json.dumps(HELLO).encode(), b" " * 400_000]
+    with rig.http.stream(
+        "POST", CHAT, json=HELLO | {"stream": True, "messages": [{"role": "user", "content": "x" * 400_000}]}
+    ):
+        refused = rig.http.post(CHAT, content=iter(pieces))
+    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "too_many_uploads")
+    assert rig.http.post(CHAT, content=iter(pieces)).status_code == 200
 
 
 def test_a_body_over_grpcs_default_limit_gets_through_and_its_commas_are_text(rig):

@@ -67,6 +67,18 @@ def test_a_bad_id_is_named(rig, body):
     assert (response.status_code, response.json()["error"]["param"]) == (400, "request_id")
 
 
+def test_status_is_asked_for_with_the_callers_own_key_and_rights(rig):
+    rig.start(api_key=["boss", "guest"])
+    for key in "boss", "guest":
+        rig.http.get("/status", headers={"x-api-key": key})
+    asked = [(call.metadata["authorization"], call.request.own_only) for call in rig.backend.status_calls[-2:]]
+    assert asked == [("Bearer boss", False), ("Bearer guest", True)]
+
+
+def test_a_gateway_alone_has_nothing_to_reload(rig):
+    assert rig.start().http.post("/reload").json()["error"]["code"] == "no_config"
+
+
 def test_a_foreign_page_cannot_cancel(rig, add_backend):
     rig.start(add_backend(waiting=["here"]))
     assert rig.post("/cancel", {"request_id": "here"}, {"origin": "https://other.example"}).status_code == 403

@@ -3,11 +3,16 @@
 import contextlib
 import os
 import pty
+import re
 import signal
 import subprocess
 
+from rich.console import Console
+
 from evenstream.v1 import inference_pb2 as pb
+from evenstream_cli.status.gateway import Backend
 from evenstream_cli.status.history import History
+from evenstream_cli.status.view import draw
 from tests.support.servers import PROGRAM, free_port, run_program
 from tests.support.watched_backend import slot
 
@@ -54,6 +59,17 @@ def test_status_prints_once_into_a_pipe_and_cancel_takes_the_id_it_shows(rig, ad
     assert run_program("cancel", request_id, *flags).stdout == f"Cancelled {request_id}.\n"
     again = run_program("cancel", request_id, *flags)
     assert (again.returncode, "No backend has a request" in again.stderr) == (1, True)
+
+
+def test_of_many_slots_only_the_busy_get_a_lane():
+    status = sample(1, slot("encoding", "a"), slot("writing"), *[slot("idle")] * 30, limits={"kv_pool_tokens": 8192})
+    history, console = History(), Console(width=120, record=True)
+    history.record(status)
+    console.print(draw([Backend("here", "tiny", status=status)], {"here": history}, with_timeline=True))
+    shown = console.export_text()
+    assert re.findall(r"slot \d+", shown) == ["slot 0", "slot 1"]
+    for text in "encoding an image", "writing for another key", "30 slots idle", "KV pool 0 of 8,192":
+        assert text in shown
 
 
 def test_status_says_in_one_line_that_no_server_answers():

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import json
 import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -34,6 +36,7 @@ class Child:
         process_name: str,
         channel: grpc.aio.Channel,
         turn_to_load: asyncio.Lock | None = None,
+        key_lines: Sequence[str] = (),
     ) -> None:
         self.complaint = ""
         """Why it could not start, once it has ended."""
@@ -47,7 +50,7 @@ class Child:
         with other_end:
             self._process = subprocess.Popen(command, stdin=other_end.fileno(), process_group=0)
         with contextlib.suppress(ConnectionError):
-            self._lifeline.sendall(settings.model_dump_json().encode() + b"\n")
+            self._lifeline.sendall(f"{settings.model_dump_json()}\n{json.dumps(key_lines)}\n".encode())
         self._lifeline.setblocking(False)
         waiter = ThreadPoolExecutor(1, "child")
         self._exit = asyncio.wrap_future(waiter.submit(self._process.wait))

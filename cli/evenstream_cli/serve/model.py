@@ -131,7 +131,7 @@ class Model(Supervisor):
 
     def _spawn_child(self) -> Child:
         settings, site = self._own.model_copy(update=self._sizes), self._site
-        self._child = Child(settings, f"backend {self._name}", self._channel, site.turn_to_load)
+        self._child = Child(settings, f"backend {self._name}", self._channel, site.turn_to_load, site.keys.lines)
         return self._child
 
     async def _status(self) -> pb.GetStatusResponse:
