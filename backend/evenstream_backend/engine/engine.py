@@ -24,7 +24,7 @@ from evenstream_backend.engine.runner import Runner
 from evenstream_backend.engine.scheduler import Scheduler
 from evenstream_backend.engine.sequence import Phase, SequenceGroup
 from evenstream_backend.engine.survey import Surveyor, Work
-from evenstream_backend.engine.threads import ThreadTuner
+from evenstream_backend.engine.threads import SpareCores, ThreadTuner
 from evenstream_backend.engine.totals import Totals
 
 _AWAIT_S = 0.01
@@ -42,6 +42,7 @@ class EngineConfig:
     deterministic: bool = False
     is_invariant: bool = False
     """The kernels give the same bits in any batch, so `deterministic` need restrict nothing."""
+    spare_cores: SpareCores | None = None
 
     @property
     def keeps_batches_apart(self) -> bool:
@@ -64,7 +65,7 @@ class Engine:
         self.policy = policy
         self.totals = Totals()
         self.slots = slots = Slots(model, clock)
-        self.threads = ThreadTuner(policy.thread_counts)
+        self.threads = ThreadTuner(policy.thread_counts, policy.spare_cores)
         self._clock = clock
         self._disk = disk
         self._is_writing_out, self._wrote_out_at = False, clock()

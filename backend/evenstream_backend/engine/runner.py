@@ -1,5 +1,6 @@
 """Runs passes on the model: times them, learns from them, and stops one that nobody waits for."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ _WARM_UP_WIDTH = 32
 _WARM_UP_ROUNDS = 3
 _WARM_UP_S = 0.5
 """No further round of warm-up passes begins after this long."""
+_IDLE_S = 0.05
+"""After this long with no pass, the compute threads are asleep, and the host may have changed."""
 
 
 class Cancellable(Protocol):
@@ -84,26 +87,31 @@ class Runner:
         self._threads = threads
         self._totals = totals
         self._clock = clock
+        self._num_threads = 0
+        self._ended_at = -math.inf
         self.aborter = Aborter(model.set_aborting, lambda job: job.is_idle)
 
     def run(self, feeds: Sequence[Feed], depth: int, jobs: Sequence[SequenceGroup], load: Load | None = None) -> Logits:
         """The jobs all have one adapter. A pass in a pool has a `load`."""
         self._model.use_adapter(jobs[0].adapter)
+        self._threads.look_around(was_idle=self._clock() - self._ended_at > _IDLE_S)
+        if self._threads.count != self._num_threads:
+            self._num_threads = self._threads.count
+            self._model.set_threads(self._num_threads)
         started_at = self._clock()
         try:
             # Half a pass would ruin a recurrent state, and with it the cache that a retry would resume from.
             with self.aborter.serving(jobs if self._model.undoes_decodes else ()):
                 logits = self._model.decode(feeds)
         finally:
-            seconds = self._clock() - started_at
+            self._ended_at = self._clock()
+            seconds = self._ended_at - started_at
             self._totals.decode_seconds += seconds
         self._learn(load or Shape(len(feeds), len(feeds[0].tokens), depth, len(logits)), seconds)
         return logits
 
     def _learn(self, shape: Shape | Load, seconds: float) -> None:
-        num_threads, was_trial = self._threads.count, self._threads.is_trying
+        was_trial = self._threads.is_trying
         self._threads.observe(seconds / self._costs.seconds(shape) * self._costs.slowness)
         if not was_trial:
             self._costs.observe(shape, seconds)
-        if self._threads.count != num_threads:
-            self._model.set_threads(self._threads.count)

@@ -1,11 +1,12 @@
 """Chooses the number of compute threads from measured passes.
 
 The threads meet at a barrier hundreds of times in a pass. When something else takes a core, all of them
-wait for the one that lost it, and fewer threads are faster.
+wait for the one that lost it, and fewer threads are faster. On a crowded host one such pass takes seconds, so
+that case is not left to trials: the system is asked first.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 _PASSES_BETWEEN_TRIALS = 400
@@ -15,15 +16,25 @@ _MARGIN = 0.9
 _ALARM = 1.8
 """A slowdown that starts a trial at once."""
 
+SpareCores = Callable[[int], int]
+"""The cores that other threads leave free at this moment, given how many of the running ones are ours."""
+
+
+def crowded_count(most: int, num_spare_cores: int) -> int | None:
+    """The threads to use if the host is crowded."""
+    return max(num_spare_cores, 1) if num_spare_cores < most / 2 else None
+
 
 class ThreadTuner:
     """Now and then it tries another count for a few passes, and keeps it if it is clearly faster."""
 
-    def __init__(self, counts: Sequence[int]) -> None:
+    def __init__(self, counts: Sequence[int], spare_cores: SpareCores | None = None) -> None:
         """It starts with the first of `counts`, the largest."""
         self._counts = list(counts)
         self._settled = self._counts[0]
         self._trying: int | None = None
+        self._spare_cores = spare_cores if len(counts) > 1 else None
+        self._crowded: int | None = None
         self._num_trials = 0
         self._credit = 0.0
         self._recent: deque[float] = deque(maxlen=_RECENT_PASSES)
@@ -34,14 +45,24 @@ class ThreadTuner:
 
     @property
     def count(self) -> int:
-        return self._trying or self._settled
+        return self._crowded or self._trying or self._settled
 
     @property
     def is_trying(self) -> bool:
-        return self._trying is not None
+        return self._trying is not None and not self._crowded
+
+    def look_around(self, *, was_idle: bool) -> None:
+        """Call before each pass. It asks the system only after a rest or a slow pass, and while the host is crowded."""
+        was_slow = bool(self._recent) and self._recent[-1] > _ALARM * self._usual_slowness
+        if self._spare_cores and (was_idle or was_slow or self._crowded or self._trying):
+            self._crowded = crowded_count(self._counts[0], self._spare_cores(1 if was_idle else self.count))
+            if self._crowded:
+                self._recent.clear()
 
     def observe(self, slowness: float) -> None:
         """`slowness` is a pass's time as a multiple of what such a pass took at start-up."""
+        if self._crowded:
+            return
         if self._trying is not None:
             self._observe_trial(self._trying, slowness)
             return

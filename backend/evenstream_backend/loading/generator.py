@@ -18,6 +18,7 @@ from evenstream_backend.engine.cache.disk_tier import DiskTier
 from evenstream_backend.engine.drafting import Drafter, ModelDrafter, NgramDrafter
 from evenstream_backend.engine.engine import Engine, EngineConfig
 from evenstream_backend.engine.runner import warm_up
+from evenstream_backend.engine.threads import crowded_count
 from evenstream_backend.llama.buffers import Buffers
 from evenstream_backend.llama.context import LlamaContext
 from evenstream_backend.llama.weights import Weights
@@ -95,6 +96,8 @@ def load_generator(
         raise StartupError(f"--deterministic cannot be kept with this model on this device: {variance}.")
 
     config = _engine_config(weights, settings, room.free_ram_bytes(buffers), is_invariant)
+    if len(config.thread_counts) > 1:
+        context.set_threads(crowded_count(options.threads, resources.spare_cores(1)) or options.threads)
     drafter = _drafter(drafts, weights.vocabulary_size) if can_draft else None
     costs = warm_up(context, time.monotonic)
     info.kernels = weights.kernels.describe()
@@ -144,6 +147,7 @@ def _engine_config(weights: Weights, settings: BackendSettings, free_bytes: int,
         thread_counts=[most] if keeps_threads else sorted({most, most - 1, most // 2} - {0}, reverse=True),
         deterministic=settings.deterministic,
         is_invariant=is_invariant,
+        spare_cores=resources.spare_cores,
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_LOAD = Path("/proc/loadavg")
+_NUM_LOOKS, _LOOK_PAUSE_S = 3, 0.0005
 
 
 def usable_cores(cgroups: Path = _CGROUPS, own: Path = _OWN_CGROUPS) -> int:
@@ -25,6 +28,20 @@ def usable_cores(cgroups: Path = _CGROUPS, own: Path = _OWN_CGROUPS) -> int:
         if len(numbers) == 2:
             cores = min(cores, math.floor(numbers[0] / numbers[1]))
     return max(cores, 1)
+
+
+def spare_cores(num_own_threads: int, load: Path = _LOAD) -> int:
+    """The machine's CPUs less the other threads that are ready to run, which only Linux tells. A few looks tell a
+    crowd from the gateway and a caller, who are busy for a moment just when a request comes."""
+    num_cpus = most_spare = os.cpu_count() or 1
+    for look in range(_NUM_LOOKS if load.exists() else 0):
+        time.sleep(_LOOK_PAUSE_S if look else 0)
+        num_running = int(_read(load).split()[3].partition("/")[0])
+        spare = num_cpus - max(num_running - num_own_threads, 0)
+        most_spare = max(most_spare, spare) if look else spare
+        if 2 * most_spare >= num_cpus:
+            break
+    return most_spare
 
 
 def free_memory_bytes(cgroups: Path = _CGROUPS, own: Path = _OWN_CGROUPS) -> int:

@@ -4,6 +4,7 @@ import pytest
 
 from evenstream_backend.engine.costs import CostModel, Shape
 from evenstream_backend.engine.threads import ThreadTuner
+from evenstream_backend.loading.resources import spare_cores
 
 
 def test_the_cost_model_learns_what_depth_costs():
@@ -53,3 +54,40 @@ def test_no_routine_trial_is_made_while_it_would_overrun_a_gap():
     tuner.is_gap_tight = True
     assert counts_used(tuner, {2: 1, 1: 1.7}, 4000)[1] == 0
     assert counts_used(tuner, {2: 6, 1: 2}, 1000)[1] > 900
+
+
+def test_a_crowded_host_gets_few_threads_from_the_first_pass_and_all_once_it_clears():
+    spare = [-2]
+    tuner = ThreadTuner([8, 7, 4], lambda own: spare[0])
+    tuner.look_around(was_idle=True)
+    assert tuner.count == 1
+    for spare[0], expected in [(3, 3), (6, 8)]:
+        tuner.observe(5)
+        tuner.look_around(was_idle=False)
+        assert tuner.count == expected
+
+
+def test_a_crowd_that_comes_during_a_stream_costs_one_slow_pass():
+    spare = [2]
+    tuner = ThreadTuner([2, 1], lambda own: spare[0])
+    counts_used(tuner, {2: 1}, 20)
+    spare[0] = 0
+    tuner.look_around(was_idle=False)
+    assert tuner.count == 2  # The system is not asked while passes take their usual time.
+    tuner.observe(40)
+    tuner.look_around(was_idle=False)
+    assert tuner.count == 1
+
+
+def test_a_fixed_thread_count_ignores_the_crowd():
+    tuner = ThreadTuner([4], lambda own: 0)
+    tuner.look_around(was_idle=True)
+    assert tuner.count == 4
+
+
+@pytest.mark.parametrize(("running", "own", "spare"), [(1, 1, 4), (4, 2, 2), (9, 1, -4)])
+def test_spare_cores_are_those_that_other_threads_leave(tmp_path, monkeypatch, running, own, spare):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    (tmp_path / "loadavg").write_text(f"0.10 0.20 0.30 {running}/412 9001\n")
+    assert spare_cores(own, tmp_path / "loadavg") == spare
+    assert spare_cores(own, tmp_path / "absent") == 4
