@@ -10,7 +10,7 @@ import typer
 
 from bench.install import DEFAULT_CACHE
 from bench.random_model import Shape, write_random_model
-from bench.servers import DEFAULT_SERVERS, Launch, Setup
+from bench.servers import DEFAULT_SERVERS, MAX_CONTEXT, PARALLEL, Launch, Setup
 from evenstream.errors import StartupError
 from evenstream_backend.llama.weights import Weights
 from evenstream_backend.models import resolve
@@ -41,6 +41,11 @@ def main(
     timeout_s: options.TimeoutS = options.DEFAULT_TIMEOUT_S,
     baseline: options.Baseline = None,
     out: options.Out = options.DEFAULT_OUT,
+    parallel: Annotated[int, typer.Option(min=1, help="Slots of each server.")] = PARALLEL,
+    max_context: Annotated[int, typer.Option(min=256, help="Tokens for each slot.")] = MAX_CONTEXT,
+    fork: Annotated[
+        Path | None, typer.Option(exists=True, resolve_path=True, help="A fork's llama-server, for `--server fork`.")
+    ] = None,
 ) -> None:
     """Start Evenstream and its peers on one GGUF, benchmark them in alternating rounds, and stop them."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind, so that the servers stop too.
@@ -51,7 +56,9 @@ def main(
         session.require_unused(out)
         cache.mkdir(parents=True, exist_ok=True)
         label, gguf = _find_model(model, cache)
-        setup = Setup(gguf, _uses_chatml(gguf), threads, cache, out, llama_server, plan.embeds)
+        setup = Setup(
+            gguf, _uses_chatml(gguf), threads, cache, out, llama_server, plan.embeds, parallel, max_context, fork
+        )
         targets = []
         for launch in launches:
             session.say(f"Starting {launch.name}")

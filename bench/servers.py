@@ -42,15 +42,31 @@ class Setup:
     logs: Path
     llama_server: Path | None
     embeds: bool
+    parallel: int = PARALLEL
+    max_context: int = MAX_CONTEXT
+    fork: Path | None = None
 
     @property
     def peer_threads(self) -> str:
         return str(self.threads or psutil.cpu_count(logical=False) or 1)
 
     @property
+    def kv_tokens(self) -> int:
+        return self.parallel * self.max_context
+
+    @property
     def backend_flags(self) -> list[str]:
-        sizes = [] if self.embeds else ["--parallel", str(PARALLEL), "--max-context", str(MAX_CONTEXT)]
-        return ["--model", str(self.gguf), *sizes, *(["--threads", str(self.threads)] if self.threads else [])]
+        sizes = f"--parallel {self.parallel} --max-context {self.max_context} --kv-pool-tokens {self.kv_tokens}"
+        return [
+            "--model",
+            str(self.gguf),
+            *([] if self.embeds else sizes.split()),
+            *(["--threads", str(self.threads)] if self.threads else []),
+        ]
+
+    def state_flag(self, launch: "Launch") -> str:
+        """So that a benchmark adds nothing to the user's own usage and batches."""
+        return f"--state-dir={self.log(launch.name).with_suffix('.state')}"
 
     def log(self, name: str) -> Path:
         return self.logs / (re.sub(r"\W+", "-", name) + ".log")
@@ -80,7 +96,7 @@ class Launch:
 
 def _evenstream(launch: Launch, setup: Setup, port: int) -> AbstractContextManager[Target]:
     ports = ("--host", HOST, "--port", str(port), "--grpc-port", str(free_port()))
-    command = [EVENSTREAM, "serve", *setup.backend_flags, *ports]
+    command = [EVENSTREAM, "serve", *setup.backend_flags, *ports, setup.state_flag(launch)]
     return _serve(launch, setup, port, command, "/health", f"version {version('evenstream')}")
 
 
@@ -103,25 +119,28 @@ def _replicas(launch: Launch, setup: Setup, port: int) -> Iterator[Target]:
         for number, grpc_port in enumerate(grpc_ports):
             metrics_port = free_port()  # It opens once the model is loaded.
             ports = (f"--host={HOST}", f"--grpc-port={grpc_port}", f"--metrics-port={metrics_port}")
-            command = [EVENSTREAM, "backend", *setup.backend_flags, *ports, *flags]
+            command = [EVENSTREAM, "backend", *setup.backend_flags, *ports, setup.state_flag(launch), *flags]
             start(f"backend {number}", command, f"http://{HOST}:{metrics_port}/metrics")
         config = setup.logs / f"envoy-{envoy_port}.yaml"
         envoy.write_config(config, port=envoy_port, admin_port=admin_port, backend_ports=grpc_ports)
         start("envoy", envoy.command(config), f"http://{HOST}:{admin_port}/ready")
         command = [EVENSTREAM, "gateway", f"--host={HOST}", f"--port={port}", f"--backend={HOST}:{envoy_port}"]
-        start("gateway", command, f"http://{HOST}:{port}/health")
+        start("gateway", [*command, setup.state_flag(launch)], f"http://{HOST}:{port}/health")
         about = f"version {version('evenstream')}, behind Envoy"
         yield Target(launch.name, f"http://{HOST}:{port}", MODEL_NAME, pid=pids.pop(), version=about, other_pids=pids)
 
 
 def _llama_server(launch: Launch, setup: Setup, port: int) -> AbstractContextManager[Target]:
+    given = setup.fork if launch.program == "fork" else setup.llama_server
+    if launch.program == "fork" and given is None:
+        raise BenchError(f"--server {launch.name!r} needs --fork, the path of that fork's llama-server.")
     command = [
-        *(str(setup.llama_server or install.llama_server(setup.cache)), "-m", str(setup.gguf)),
+        *(str(given or install.llama_server(setup.cache)), "-m", str(setup.gguf)),
         *("--host", HOST, "--port", str(port)),
-        *(LLAMA_EMBEDDING_FLAGS if setup.embeds else ("-np", str(PARALLEL), "-c", str(PARALLEL * MAX_CONTEXT))),
+        *(LLAMA_EMBEDDING_FLAGS if setup.embeds else ("-np", str(setup.parallel), "-c", str(setup.kv_tokens))),
         *("-t", setup.peer_threads),
     ]
-    origin = "a given binary" if setup.llama_server else f"from llama-cpp-python {install.BINDINGS_VERSION}'s source"
+    origin = "a given binary" if given else f"from llama-cpp-python {install.BINDINGS_VERSION}'s source"
     return _serve(launch, setup, port, command, "/health", f"{origin}, {setup.peer_threads} threads")
 
 
@@ -129,7 +148,7 @@ def _llama_server(launch: Launch, setup: Setup, port: int) -> AbstractContextMan
 def _llama_cpp_python(launch: Launch, setup: Setup, port: int) -> Iterator[Target]:
     command = [
         *(str(install.bindings_python(setup.cache)), "-m", "llama_cpp.server", "--model", str(setup.gguf)),
-        *("--host", HOST, "--port", str(port), "--n_ctx", str(MAX_CONTEXT), "--verbose", "false"),
+        *("--host", HOST, "--port", str(port), "--n_ctx", str(setup.max_context), "--verbose", "false"),
         *("--n_threads", setup.peer_threads, "--n_threads_batch", setup.peer_threads),
     ]
     about = f"version {install.BINDINGS_VERSION}, {setup.peer_threads} threads"
@@ -147,8 +166,8 @@ def _ollama(launch: Launch, setup: Setup, port: int) -> Iterator[Target]:
         env = {
             "HOME": home,
             "OLLAMA_HOST": f"{HOST}:{port}",
-            "OLLAMA_NUM_PARALLEL": str(PARALLEL),
-            "OLLAMA_CONTEXT_LENGTH": str(MAX_CONTEXT),
+            "OLLAMA_NUM_PARALLEL": str(setup.parallel),
+            "OLLAMA_CONTEXT_LENGTH": str(setup.max_context),
             "OLLAMA_KEEP_ALIVE": "-1",
             "OLLAMA_NO_CLOUD": "1",
         }
@@ -186,6 +205,7 @@ STARTERS: dict[str, Callable[[Launch, Setup, int], AbstractContextManager[Target
     "evenstream": _evenstream,
     "replicas": _replicas,
     "llama-server": _llama_server,
+    "fork": _llama_server,
     "llama-cpp-python": _llama_cpp_python,
     "ollama": _ollama,
 }

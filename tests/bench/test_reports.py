@@ -92,3 +92,13 @@ def test_charts_name_each_server_and_what_befell_its_stream(tmp_path):
     timeline, summary = (set(ElementTree.parse(tmp_path / name).getroot().itertext()) for name in CHARTS)
     assert {"<ours>&$x$", "80 ms", "peer", "frozen for 4.0 s", "the stream is cut off"} <= timeline
     assert {"<ours>&$x$", "80", "4,000", "no figure"} <= summary
+
+
+def test_the_callers_chart_has_a_line_for_each_server_and_our_medians(tmp_path):
+    samples = [
+        Sample(scenario="callers", server=server, round=0, figures={str(2**n): first + n for n in range(6)})
+        for server, first in (("ours", 111), ("peer", 50))
+    ]
+    write_charts(Results(runs=[run(samples)]), "peer", tmp_path)
+    words = set("".join(ElementTree.parse(tmp_path / "callers.svg").getroot().itertext()).split())
+    assert words >= {"ours", "peer", "111", "116", "32"}

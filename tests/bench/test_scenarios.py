@@ -61,6 +61,14 @@ async def test_counts(fake, name, faults, expected):
     assert sample.figures.keys() <= SCENARIOS[name].figures.keys()
 
 
+@pytest.mark.parametrize(("name", "num_requests"), [("callers", 63), ("deep", 16), ("agents", 16), ("busy_host", 2)])
+async def test_speed_scenarios_send_their_load_and_give_every_figure(fake, name, num_requests):
+    server = fake()
+    [sample] = await samples_of([server], name, tokens=0.1)
+    assert sample.figures.keys() == SCENARIOS[name].figures.keys()
+    assert sum(body.get("max_tokens", 0) > 0 for body in server.bodies) == num_requests + 3  # To warm up and settle.
+
+
 async def test_sustained_callers_keep_asking(fake):
     server = fake()
     [sample] = await samples_of([server], "sustained", time=0.1)

@@ -3,8 +3,10 @@
 from statistics import median
 from time import perf_counter
 
+from evenstream_cli.bench import texts
 from evenstream_cli.bench.client import Json, Reply
 from evenstream_cli.bench.scenarios.base import Figure, Figures, scenario
+from evenstream_cli.bench.scenarios.speed import tokens_per_s
 from evenstream_cli.bench.trial import Trial, require_whole
 
 NUM_CONVERSATIONS = 12  # Half as many again as a server's eight slots.
@@ -43,6 +45,28 @@ async def chat(trial: Trial) -> Figures:
     later = replies[NUM_CONVERSATIONS:]
     figures = {"total_s": perf_counter() - started_at, "later_turn_s": median(reply.first_token_s for reply in later)}
     return figures | _cached_percent(later)
+
+
+@scenario(speed=Figure("Eight deep conversations", "tokens/s", "higher", charted=True))
+async def deep(trial: Trial) -> Figures:
+    return await _second_turns(trial, [trial.prose(1000) for _ in range(8)])
+
+
+@scenario(speed=Figure("Eight agents under one prompt", "tokens/s", "higher", charted=True))
+async def agents(trial: Trial) -> Figures:
+    return await _second_turns(trial, [trial.prose(1500)] * 8)
+
+
+async def _second_turns(trial: Trial, systems: list[str]) -> Figures:
+    """Everyone has had a turn, so the system prompts are cached. The penalty stops loops, which drafts would win."""
+    turns = [(texts.story_request(trial.random), system) for system in systems]
+    await trial.gather([trial.chat(question, system=system, max_tokens=1) for question, system in turns], at_once=8)
+    length = trial.scaled(96)
+    bodies = [
+        trial.chat(f"{question} Go on.", system=system, max_tokens=length, ignore_eos=True, frequency_penalty=1)
+        for question, system in turns
+    ]
+    return {"speed": tokens_per_s([require_whole(reply) for reply in await trial.gather(bodies, at_once=8)])}
 
 
 def _next_turn(trial: Trial, body: Json, answer: Reply) -> Json:

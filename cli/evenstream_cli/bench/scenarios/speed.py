@@ -1,7 +1,11 @@
 """Plain speed and size, with nobody in the way."""
 
 import asyncio
+import os
+import subprocess
+import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from difflib import SequenceMatcher
 from statistics import mean
 from time import perf_counter
@@ -11,12 +15,13 @@ import httpx
 from evenstream_cli.bench import texts
 from evenstream_cli.bench.client import Reply
 from evenstream_cli.bench.errors import TrialFailed
-from evenstream_cli.bench.scenarios.base import Figure, Figures, scenario
+from evenstream_cli.bench.scenarios.base import Figure, Figures, Scenario, scenario
 from evenstream_cli.bench.trial import Trial, require_whole
 
 LONG_PROMPT_TOKENS = 2300
 MIN_COPIED_WORDS = 4
 NUM_CALLERS = 16  # The slots of two replicas.
+CALLER_COUNTS = (1, 2, 4, 8, 16, 32)
 RAMP_S, WINDOW_S = 3, 8
 POLLS_S = {"/status": 0.5, "/metrics": 5}
 """As the live page does beside a busy server, and a Prometheus that is set to be eager."""
@@ -49,6 +54,35 @@ async def throughput(trial: Trial) -> Figures:
     if before and after and after[0] > before[0]:
         figures["outside_decode"] = 100 * (1 - (after[1] - before[1]) / (after[0] - before[0]))
     return figures
+
+
+async def callers(trial: Trial) -> Figures:
+    return {
+        str(count): tokens_per_s(await trial.gather([trial.story(64) for _ in range(count)], at_once=count))
+        for count in CALLER_COUNTS
+    }
+
+
+_BY_CALLERS = {str(count): Figure(f"Throughput, {count} at once", "tokens/s", "higher") for count in CALLER_COUNTS}
+CALLERS = Scenario("callers", callers, _BY_CALLERS, rounds=3, needs_pid=False, by_default=False, embeds=False)
+
+
+@scenario(
+    rounds=7,
+    by_default=False,
+    first_token_s=Figure("First token on a busy host", "seconds", "lower"),
+    kept=Figure("Speed kept on a busy host", "%", "higher"),
+)
+async def busy_host(trial: Trial) -> Figures:
+    """Two other programs compete for each core. They end by themselves if the benchmark is killed."""
+    idle = await trial.ask(trial.story(48))
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10_000))"
+    with ExitStack() as others:
+        for _ in range(2 * (os.cpu_count() or 1)):
+            others.callback(others.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill)
+        await trial.pause(0.3)
+        busy = await trial.ask(trial.story(48))
+    return {"first_token_s": busy.first_token_s, "kept": 100 * tokens_per_s([busy]) / tokens_per_s([idle])}
 
 
 @scenario(
