@@ -21,6 +21,7 @@ from evenstream_backend.models import cache, convert, gguf_file, source
 from evenstream_backend.models.cache import CachedModel, Staging, sweep_abandoned
 from evenstream_backend.models.files import writing_under
 from evenstream_backend.models.source import CheckpointFolder, HubModel, with_quant
+from evenstream_backend.settings import cache_dir
 
 _LISTING_TIMEOUT_S = 30
 _DENIED = (401, 403)
@@ -135,7 +136,7 @@ class _Recipe:
 
 
 def fetch(origin: CheckpointFolder | HubModel) -> None:
-    with writing_under(cache.cache_dir()):
+    with writing_under(cache_dir()):
         sweep_abandoned()
         with Staging.of(origin.place).locked() as staging:
             try:

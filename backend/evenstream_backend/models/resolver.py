@@ -12,6 +12,7 @@ from evenstream_backend.models import cache, gguf_file, ollama, source
 from evenstream_backend.models.cache import CachedModel, Staging
 from evenstream_backend.models.files import writing_under
 from evenstream_backend.models.source import CheckpointFolder, GgufFile, HubModel
+from evenstream_backend.settings import cache_dir
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def remove(spec: str) -> list[CachedModel]:
     if not models:
         raise StartupError(f"{spec} is not in the cache. `evenstream models list` shows what is.")
     for model in models:
-        with writing_under(cache.cache_dir()), Staging.of(model.place).locked() as staging:
+        with writing_under(cache_dir()), Staging.of(model.place).locked() as staging:
             staging.discard(model.folder)
     return models
 

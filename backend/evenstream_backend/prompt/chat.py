@@ -24,6 +24,8 @@ _TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}
 _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 _FORGETTERS = ("clear_thinking", "truncate_history_thinking", "drop_thinking")
 """The names under which templates take "leave out the reasoning of earlier turns"."""
+_WAY_OUT = "\nYou may answer in plain text if the question has nothing to do with these functions."
+"""Without it small models call for anything; with "if no function is needed" they seldom call at all."""
 _END = f"2{secrets.randbits(64):020}"
 """Marks where a continued message stops. Digits, like `SEAL`."""
 
@@ -125,7 +127,7 @@ class ChatRenderer:
     def _instructions(self, tools: list[dict[str, Any]], mode: ToolMode) -> str:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = self.habits.tool_format.write([("NAME", {"KEY": "VALUE"})])
-        way_out = "\nIf no function is needed, answer in plain text." if mode is ToolMode.AUTO else ""
+        way_out = _WAY_OUT if mode is ToolMode.AUTO else ""
         return f"You can call these functions:\n{listing}\nTo call one, write:\n{example}{way_out}"
 
 

@@ -117,7 +117,7 @@ def test_a_template_with_no_tools_gets_them_and_their_history_as_text():
         "<|im_start|>system\nYou can call these functions:\n"
         f'{{"name": "lamp", "description": "Switches.", "parameters": {LAMP.parameters}}}\n'
         'To call one, write:\n<tool_call>{"name": "NAME", "arguments": {"KEY": "VALUE"}}</tool_call>\n'
-        "If no function is needed, answer in plain text.<|im_end|>\n"
+        "You may answer in plain text if the question has nothing to do with these functions.<|im_end|>\n"
         "<|im_start|>user\nHello<|im_end|>\n"
         '<|im_start|>assistant\n<tool_call>{"name": "lamp", "arguments": {"on": true}}</tool_call><|im_end|>\n'
         "<|im_start|>user\n<tool_response>done</tool_response><|im_end|>\n<|im_start|>assistant\n"
