@@ -17,16 +17,17 @@ from evenstream_backend.engine.model import Feed
 from evenstream_backend.engine.sequence import Caller, SequenceGroup
 from evenstream_backend.tokens import pack
 
-NUM_SLOTS = 8
+NUM_SLOTS = 32
 NUM_TRIES = 15
 
 
 class IdleModel:
     vocabulary_size, num_slots, max_context, max_batch = 16, NUM_SLOTS, 2**20, 256
     rewinds_freely = undoes_decodes = True
-    pool_tokens = None
+    num_spare_slots = 0
 
-    def __init__(self) -> None:
+    def __init__(self, pool_tokens: int | None = None) -> None:
+        self.pool_tokens = pool_tokens
         self._lengths = [0] * NUM_SLOTS
 
     def decode(self, feeds: Sequence[Feed]) -> Any:
@@ -40,6 +41,9 @@ class IdleModel:
     def truncate(self, slot: int, length: int) -> None:
         self._lengths[slot] = min(self._lengths[slot], length)
 
+    def share(self, source: int, target: int, length: int) -> None:
+        self._lengths[target] = length
+
     def __getattr__(self, name: str) -> Callable[..., int]:
         return lambda *arguments: 0
 
@@ -51,9 +55,9 @@ class Silence:
         return lambda *arguments: None
 
 
-def measure_us(num_waiting: int, prompt_length: int) -> tuple[float, float]:
+def measure_us(num_waiting: int, prompt_length: int, pool_tokens: int | None = None) -> tuple[float, float]:
     """The best times to run a step, and to give a waiting request a slot."""
-    model: Any = IdleModel()
+    model: Any = IdleModel(pool_tokens)
     listener: Any = Silence()
     engine = Engine(model, CostModel({1: 1e-6}), EngineConfig(), time.monotonic, NgramDrafter())
     random = np.random.default_rng(0)
@@ -81,6 +85,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 if __name__ == "__main__":
-    print("| Waiting | Prompt tokens | Step, µs | Admission, µs |\n| --- | --- | --- | --- |")
-    for sizes in ((256, 2_000), (2_560, 2_000), (256, 20_000)):
-        print("| {:,} | {:,} | {:,.0f} | {:,.0f} |".format(*sizes, *measure_us(*sizes)))
+    print("| KV | Waiting | Prompt tokens | Step, µs | Admission, µs |\n| --- | --- | --- | --- | --- |")
+    for layout, pool_tokens in (("Pool", 2**20), ("Regions", None)):
+        for sizes in ((0, 2_000), (256, 2_000), (2_560, 2_000), (256, 20_000)):
+            print("| {} | {:,} | {:,} | {:,.0f} | {:,.0f} |".format(layout, *sizes, *measure_us(*sizes, pool_tokens)))

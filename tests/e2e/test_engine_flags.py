@@ -1,5 +1,6 @@
 """The flags that change how a real backend computes."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -41,7 +42,7 @@ def test_deterministic_gives_the_same_bits_alone_in_company_cold_and_warm(start_
         ("recurrent", ["--deterministic"], "depends on its history"),
         ("attention", ["--kv-cache-type", "q8_0", "--flash-attention", "off"], "needs flash attention"),
         ("attention", ["--draft-model", "HuggingFaceTB/SmolLM2-135M-Instruct"], "another vocabulary"),
-        ("attention", ["--parallel", 256, "--max-context", 10**8], "Lower --parallel"),
+        ("attention", ["--parallel", 256, "--max-context", 2 * 10**9], "Lower --parallel"),
     ],
 )
 def test_a_setting_that_cannot_be_kept_is_refused_with_the_reason(tiny, kind, flags, cause):
@@ -49,6 +50,45 @@ def test_a_setting_that_cannot_be_kept_is_refused_with_the_reason(tiny, kind, fl
     assert result.returncode != 0
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_requests_that_need_twice_the_pool_all_end_whole(start_server, tiny):
+    flags = "--model", tiny(), "--parallel", 4, "--max-context", 512, "--kv-pool-tokens", 512
+    server = start_server(*flags, command="backend")
+    if not server.status().limits.kv_pool_tokens:
+        pytest.skip("our attention kernel does not run on this machine")
+
+    def ask(seed):
+        return generate(server, prompt_token_ids=long_prompt(40, seed), max_tokens=216, ignore_eos=True, seed=seed)
+
+    with ThreadPoolExecutor(8) as pool:
+        together = [answer.token_ids for answer in pool.map(ask, range(8))]
+    assert list(map(len, together)) == [216] * 8
+    assert together == [ask(seed).token_ids for seed in range(8)]
+    assert server.status().limits.kv_pool_used_tokens == 0
+
+
+def test_a_request_that_holds_every_slot_gives_one_up(start_server, tiny):
+    server = start_server("--model", tiny(), "--parallel", 2, command="backend")
+    hog = server.grpc.generate(pb.GenerateRequest(prompt="abc", n=2, ignore_eos=True))
+    read_until(hog, "delta")
+    assert generate(server, prompt="xyz", max_tokens=5).finished.usage.completion_tokens == 5
+    assert server.status().totals.parks == 1
+    hog.close()
+
+
+@pytest.mark.parametrize("kind", ["attention", "hybrid"])
+def test_a_cached_prompt_survives_a_kill(start_server, tiny, tmp_path, kind):
+    flags = "--model", tiny(kind), "--parallel", 2, "--prompt-cache-dir", tmp_path / "prompts"
+    request = {"prompt_token_ids": long_prompt(4000, 0), "max_tokens": 4, "temperature": 0, "top_logprobs": 1}
+    first = start_server(*flags, command="backend")
+    cold = generate(first, **request)
+    num_files = 2 if kind == "hybrid" else 1  # A recurrent state needs its checkpoint too.
+    first.wait_until(lambda: len(list(tmp_path.glob("prompts/*.kv"))) == num_files, "the prompt to be written")
+    first.send(signal.SIGKILL)
+    warm = generate(start_server(*flags, command="backend"), **request)
+    assert (cold.finished.usage.cached_tokens, warm.finished.usage.cached_tokens > 3990) == (0, True)
+    assert warm.logprobs[0].chosen.logprob == pytest.approx(cold.logprobs[0].chosen.logprob, abs=0.05)
 
 
 def test_a_quantised_cache_still_answers(start_server):
@@ -63,16 +103,26 @@ def test_copied_text_is_drafted(server):
     assert server.status().totals.accepted_draft_tokens > before
 
 
-def test_a_stalled_reader_is_paused_delays_nobody_and_is_dropped(start_server, tiny):
-    flags = "--model", tiny(), "--parallel", 1, "--slow-reader-timeout-s", 3
-    server = start_server(*flags, command="backend")
+def stall(server):
     request = pb.GenerateRequest(prompt_token_ids=long_prompt(5, 0), top_logprobs=20, ignore_eos=True)
     stalled = server.grpc.generate(request)
     read_until(stalled, "delta")
+    return stalled
+
+
+def test_a_stalled_reader_is_paused_and_delays_nobody(start_server, tiny):
+    server = start_server("--model", tiny(), "--parallel", 1, "--slow-reader-timeout-s", 600, command="backend")
+    stalled = stall(server)
     server.wait_until(lambda: server.status().slots[0].phase == pb.Slot.PHASE_PAUSED, "it paused")
     assert generate(server, prompt="abc", max_tokens=5).finished.usage.completion_tokens == 5
-    server.wait_until_idle()
     assert server.status().totals.completion_tokens < 2000
+    stalled.close()
+
+
+def test_a_stalled_reader_is_dropped(start_server, tiny):
+    server = start_server("--model", tiny(), "--parallel", 1, "--slow-reader-timeout-s", 1, command="backend")
+    stalled = stall(server)
+    server.wait_until_idle()
     with pytest.raises(TimedOut, match="unread"):
         list(stalled)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from evenstream_backend.engine.cache.slots import Running
-from evenstream_backend.engine.sequence import Phase, Sequence
+from evenstream_backend.engine.sequence import Phase, Sequence, SequenceGroup
 from evenstream_backend.engine.waiting import Holdings
 from evenstream_backend.request import Priority
 
@@ -16,23 +16,7 @@ _OVERTAKE_MARGIN = 256
 def choose_victim(waiter: Sequence, running: Running) -> Sequence | None:
     """The running sequence that should make way for `waiter`, if any. No rule lets it take the slot back."""
     job, held = waiter.job, Holdings(sequence for _, sequence in running)
-    tenant, caller = job.caller.tenant, job.caller
     sequences = [sequence for _, sequence in running]
-
-    def yields(other: Sequence) -> bool:
-        theirs = other.job
-        is_own_key = theirs.caller.tenant == tenant
-        if theirs.priority < job.priority:
-            return is_own_key or held.by_tenant[theirs.caller.tenant] > 1
-        # A high priority does not shut out a key that has nothing running.
-        is_shut_out = not held.by_tenant[tenant] and job.priority >= Priority.NORMAL
-        if job.is_idle or (theirs.priority > job.priority and not is_shut_out):
-            return False
-        if not is_own_key:
-            return not held.by_caller[caller] and held.by_tenant[theirs.caller.tenant] > held.by_tenant[tenant] + 1
-        if theirs.caller != caller:
-            return not held.by_caller[caller] and held.by_caller[theirs.caller] > 1
-        return not held.by_job[job] and held.by_job[theirs] > 1
 
     def cost(other: Sequence) -> tuple[int, ...]:
         theirs = other.job
@@ -40,8 +24,27 @@ def choose_victim(waiter: Sequence, running: Running) -> Sequence | None:
         return *between_keys, theirs.priority, -held.by_caller[theirs.caller], -held.by_job[theirs], len(other.tokens)
 
     unwanted = [each for each in sequences if each.listener.is_behind or (each.job.is_idle and not job.is_idle)]
-    victim = min(unwanted or filter(yields, sequences), key=cost, default=None)
-    return victim or _overtaken(waiter, running, held)
+    victims = unwanted or [each for each in sequences if _may_take(job, each.job, held)]
+    return min(victims, key=cost, default=None) or _overtaken(waiter, running, held)
+
+
+def _may_take(job: SequenceGroup, other: SequenceGroup, held: Holdings) -> bool:
+    """The two are compared as keys, or else as users of one key, or else as requests of one user."""
+    if job.caller.tenant != other.caller.tenant:
+        ours, theirs = held.by_tenant[job.caller.tenant], held.by_tenant[other.caller.tenant]
+        if theirs <= 1:
+            return False
+        is_shut_out, is_last = not held.by_caller[job.caller], held.by_caller[other.caller] == 1
+    elif job.caller != other.caller:
+        ours, theirs = held.by_caller[job.caller], held.by_caller[other.caller]
+        is_shut_out, is_last = not ours, theirs == 1
+    else:
+        ours, theirs = held.by_job[job], held.by_job[other]
+        is_shut_out, is_last = not ours, theirs == 1
+    if job.priority > other.priority:
+        return other.priority < Priority.NORMAL or not is_last or theirs > ours
+    # A high priority does not shut anyone out, but a low one has agreed to wait.
+    return is_shut_out and theirs > ours + 1 and job.priority >= min(other.priority, Priority.NORMAL)
 
 
 def _overtaken(waiter: Sequence, running: Running, held: Holdings) -> Sequence | None:

@@ -23,9 +23,18 @@ def tenants_running(rig):
         ({"caller": Caller("a")}, {"caller": Caller("b")}),
         ({"caller": Caller("a"), "priority": Priority.HIGH}, {"caller": Caller("b")}),
         ({"caller": Caller("a", "x")}, {"caller": Caller("a", "y")}),
+        ({"caller": Caller("a", "x"), "priority": Priority.HIGH}, {"caller": Caller("a", "y")}),
         ({}, {}),
+        ({"priority": Priority.HIGH}, {}),
     ],
-    ids=["keys", "keys, despite priority", "users", "requests"],
+    ids=[
+        "keys",
+        "keys, despite priority",
+        "users",
+        "users, despite priority",
+        "requests",
+        "requests, despite priority",
+    ],
 )
 def test_whoever_holds_the_most_gives_up_a_slot_and_goes_on_from_its_cache(rig, hog, newcomer):
     many = rig.submit(prose(200, 0), max_tokens=40, n=4, **hog)
@@ -53,6 +62,21 @@ def test_priority_cannot_take_another_keys_last_running_request(rig):
     rig.submit(prose(5, 9), max_tokens=100, n=4, caller=Caller("a"), priority=Priority.HIGH)
     rig.run(lambda: rig.totals.steps == 10)
     assert (tenants_running(rig), rig.totals.parks) == ("aaab", 2)
+
+
+def test_a_second_user_of_a_key_gets_a_slot_from_another_keys_urgent_flood(rig):
+    rig.submit(prose(5, 0), max_tokens=100, caller=Caller("a", "x"))
+    rig.submit(prose(5, 1), max_tokens=100, n=64, caller=Caller("b"), priority=Priority.HIGH)
+    rig.engine.step()
+    question = rig.submit(prose(5, 2), caller=Caller("a", "y"))
+    assert (rig.run(lambda: question.outcomes), rig.totals.parks) == (8, 1)
+
+
+def test_a_low_priority_waits_for_whoever_holds_the_slots(rig):
+    rig.submit(prose(5, 0), n=4, caller=Caller("a"))
+    rig.engine.step()
+    rig.ask(prose(5, 1), caller=Caller("b"), priority=Priority.LOW)
+    assert rig.totals.parks == 0
 
 
 def test_inventing_users_gains_a_key_no_more_than_an_equal_share(rig):

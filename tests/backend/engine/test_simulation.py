@@ -103,6 +103,7 @@ class Simulation:
             assert is_whole or (job.cancelled and choice.outcomes == [FinishReason.CANCELLED])
             assert choice.tokens == continuation([*job.adapter.encode(), *job.prompt], len(choice.tokens), self.rule)
         engine = self.rig.engine
+        assert engine.totals.parks <= 2 * len(self.choices) + 5, "They took slots from each other in circles"
         assert not engine.has_waiting
         assert engine.pool_used_tokens == 0
         for tenant in MAX_RUNNING:
