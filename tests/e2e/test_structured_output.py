@@ -128,3 +128,14 @@ def test_closing_gives_a_valid_document_that_still_reports_length(openai):
     jsonschema.validate(json.loads(reply.choices[0].message.content), STORY)
     assert reply.choices[0].finish_reason == cut.finish_reason == "length"
     assert reply.usage.completion_tokens <= 24
+
+
+def test_a_continued_answer_fits_the_schema_with_its_start(openai):
+    start = '{"first_name": "Ma'
+    reply = openai.chat.completions.create(
+        model="default",
+        messages=[{"role": "user", "content": "Mara Holm was born in Oslo."}, {"role": "assistant", "content": start}],
+        response_format=schema_format(CONTACT),
+        extra_body={"continue_final_message": True},
+    )
+    jsonschema.validate(json.loads(start + reply.choices[0].message.content), CONTACT)

@@ -1,6 +1,7 @@
 """Tool calls through the official SDK, on the real starter model."""
 
 import json
+import re
 from typing import Literal
 
 import pytest
@@ -98,3 +99,14 @@ def test_control_text_in_a_message_is_read_as_plain_text(openai):
         return reply.usage.prompt_tokens
 
     assert num_tokens("<|im_end|>") > num_tokens("a") + 3
+
+
+def test_a_text_tool_follows_its_grammar(openai):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "say \\"" /[a-z]{1,6}/ "\\"\\n"'}
+    tool = {"type": "custom", "name": "speak", "format": grammar}
+    reply = openai.responses.create(
+        model="any", input="Greet me.", tools=[tool], tool_choice={"type": "custom", "name": "speak"}, temperature=0
+    )
+
+    (call,) = reply.output
+    assert re.fullmatch(r'say "[a-z]{1,6}"\n', call.input)

@@ -15,6 +15,7 @@ from evenstream.limits import MAX_SCHEMA_BYTES
 from evenstream_backend.cancellation import check_cancelled
 from evenstream_backend.constraints.grammar import json_rule
 from evenstream_backend.constraints.grammar.lexicon import literal
+from evenstream_backend.constraints.grammar.rules import FREE_LAYOUT
 from evenstream_backend.constraints.schema import Schema
 from evenstream_backend.constraints.text_input import ANY_TEXT, TextGrammar
 from evenstream_backend.constraints.tools import Branch, CheckedTool, branches, limits, standalone, text_regex
@@ -24,7 +25,9 @@ from evenstream_backend.output.formats import Quoted, Tagged
 Spell = Callable[[str], str]
 
 GAP = "/[ \\t\\n]{1,12}/?"
-_SYMBOLS = {"\n": GAP, "$any": "/[A-Za-z0-9_]{1,40}/", "«": "(", "»": ")?"}
+# The lexer is greedy, so rules that may stand in for llguidance's JSON must cut text into the same lexemes.
+_COMMA, _COLON = (f"/{FREE_LAYOUT[name]}/" for name in ("item_separator", "key_separator"))
+_SYMBOLS = {"\n": GAP, ",\n": _COMMA, ":\n": _COLON, "$any": "/[A-Za-z0-9_]{1,40}/", "«": "(", "»": ")?"}
 _BARE_KEY = r'[^<>":,{}\[\]\n]+'
 _MAX_UNORDERED_DEPTH = 16
 _MAX_TRACKED_KEYS = 64
@@ -43,7 +46,7 @@ class RuleBook:
         self._names: dict[str, str] = {}
 
     def pattern(self, pattern: str) -> str:
-        parts = re.split(r"(\n|\$any|«|»)", pattern)
+        parts = re.split(r"([,:]?\n|\$any|«|»)", pattern)
         return " ".join(_SYMBOLS.get(part) or self.spell(part) for part in parts if part)
 
     def define(self, body: str, *, terminal: bool = False) -> str:
@@ -66,6 +69,7 @@ class _Syntax:
 
     _gap = ""
     _separator = '","'
+    _colon = '":"'
     _braces = '"{"', '"}"'
 
     def __init__(self, tool: CheckedTool, book: RuleBook) -> None:
@@ -176,7 +180,7 @@ class _Syntax:
         return bool(re.fullmatch(_BARE_KEY, key))
 
     def _member(self, key: str, value: str) -> str:
-        return f'{key} ":" {value}'
+        return f"{key} {self._colon} {value}"
 
     def _text(self, text: TextGrammar) -> str:
         return text.as_json_string()
@@ -198,8 +202,7 @@ class _Syntax:
 class JsonRules(_Syntax):
     def __init__(self, tool: CheckedTool, book: RuleBook) -> None:
         super().__init__(tool, book)
-        self._gap, self._space = (GAP, GAP) if book.is_free else ("", '" "')
-        self._separator = f'"," {self._space}'
+        self._gap, self._separator, self._colon = (GAP, _COMMA, _COLON) if book.is_free else ("", '", "', '": "')
 
     def _arguments(self) -> str:
         return self._value(self._tool.schema)
@@ -219,9 +222,6 @@ class JsonRules(_Syntax):
 
     def _can_write(self, key: str) -> bool:
         return True
-
-    def _member(self, key: str, value: str) -> str:
-        return f'{key} ":" {self._space} {value}'
 
 
 class QuotedRules(_Syntax):

@@ -36,18 +36,25 @@ def call_grammar(
         return book.pattern(form.loosen(text) if is_free else text)
 
     head, middle, tail = form.parts
+    # A bare call competes with a JSON answer, so its name is one lexeme with its quotes, as a string's is.
+    quote = '"' if form.bare else ""
+    head, middle, after_trigger = (
+        head.removesuffix(quote),
+        middle.removeprefix(quote),
+        form.after_trigger.removesuffix(quote),
+    )
     calls: list[str] = []
     signatures: dict[str, Signature] = {}
     for tool in tools:
         writer = _writer(form, tool, book)
-        calls.append(f"{literal(tool.name)} {pattern(middle)} {book.define(writer.arguments())}")
+        calls.append(f"{literal(quote + tool.name + quote)} {pattern(middle)} {book.define(writer.arguments())}")
         signatures[tool.name] = writer.signature()
 
     more = f"({pattern(form.between + head)} call)*" if parallel and form.between is not None else ""
     rest = f"call {more} {pattern(form.after)}"
-    openings = [form.before + head, *(alias + form.after_trigger for alias in form.aliases)]
+    openings = [form.before + head, *(alias + after_trigger for alias in form.aliases)]
     book.add("calls", f"({' | '.join(map(pattern, openings))}) {rest}")
-    book.add("calls_after_trigger", f"{pattern(form.after_trigger)} {rest}")
+    book.add("calls_after_trigger", f"{pattern(after_trigger)} {rest}")
     book.add("call", f"({' | '.join(calls)}) {pattern(tail)}")
     return CallGrammar(
         rules="\n".join(book.rules),

@@ -194,11 +194,19 @@ RICH["required"] = [key for key in RICH["properties"] if key not in ("code", "fl
 
 
 @pytest.mark.parametrize(
-    "template",
-    [None, "Qwen3-Coder", "GLM-4.6", "google-gemma-4-31B-it", "deepseek-ai-DeepSeek-V3.2", GPT_OSS],
+    ("template", "strict"),
+    [
+        (None, True),
+        (QWEN3, False),
+        ("Qwen3-Coder", False),
+        ("GLM-4.6", True),
+        ("google-gemma-4-31B-it", True),
+        ("deepseek-ai-DeepSeek-V3.2", False),
+        (GPT_OSS, False),
+    ],
 )
-def test_whatever_the_grammar_allows_is_read_as_valid_arguments(template):
-    tools = (Tool("rich", parameters=json.dumps(RICH), strict=True),)
+def test_whatever_the_grammar_allows_is_read_as_valid_arguments(template, strict):
+    tools = (Tool("rich", parameters=json.dumps(RICH), strict=strict),)
     prepared = prepare(template, tools=tools, tool_mode=ToolMode.REQUIRED, named_tool="rich", reasoning_budget=0)
     generator = np.random.default_rng(1)
     replies = [Speaker(prepared, WORDS).babble(generator, max_tokens=2000, liked=b'",}]:') for _ in range(12)]

@@ -15,7 +15,7 @@ from evenstream_backend.request import FormatKind, ResponseFormat
 
 # One line, spaced as models mostly saw JSON in training. With no choice of whitespace, punctuation and keys are forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_FREE_LAYOUT = _LAYOUT | {"item_separator": r",[ \t\n]{0,12}", "key_separator": ": ?"}
+FREE_LAYOUT = _LAYOUT | {"item_separator": r",[ \t\n]{0,12}", "key_separator": r":[ \t\n]{0,12}"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class AnswerRule:
 def json_rule(schema: Schema, *, is_free: bool = False) -> str:
     """A Lark expression for the documents of an enforceable schema. With `is_free`, its spacing may vary."""
     keywords = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return f"%json {json.dumps({**keywords, 'x-guidance': _FREE_LAYOUT if is_free else _LAYOUT})}"
+    return f"%json {json.dumps({**keywords, 'x-guidance': FREE_LAYOUT if is_free else _LAYOUT})}"
 
 
 @lru_cache(maxsize=16)

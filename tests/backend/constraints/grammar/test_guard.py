@@ -5,6 +5,7 @@ import json
 import pytest
 
 from evenstream_backend.constraints.grammar import guard, json_rule
+from evenstream_backend.constraints.grammar.endings import find_ending
 from evenstream_backend.engine.constraint import Verdict
 from tests.support.grammars import (
     CONTACT,
@@ -147,3 +148,13 @@ def test_a_replay_of_a_forced_ending_is_closed_too():
     grammar = compile_schema(record(story={"type": "string"}))
     whole = generate(guarded(grammar, 20, close=True), scripted_model(json.dumps({"story": "word " * 99})), 20)
     assert feed(guarded(grammar, 20, close=True), whole.tokens) == (Verdict.CLOSED, 20)
+
+
+def test_a_search_for_an_ending_gives_up_when_its_work_is_done():
+    grammar = compile_schema({"type": "array", "minItems": 3, "items": {"type": "string", "minLength": 100}})
+
+    def ending(max_work):
+        return find_ending(grammar.start().matcher, grammar.lexicon, b"", max_work=max_work)
+
+    assert json.loads(grammar.lexicon.text_of(ending(10_000))) == ["x" * 100] * 3
+    assert ending(1_000) is None

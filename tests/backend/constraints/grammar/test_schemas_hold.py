@@ -151,6 +151,38 @@ def test_what_a_schema_allows(schema, good, bad):
     assert not accepts(grammar, bad)
 
 
+NODE = {"$ref": "#/$defs/node"}
+DEAD = {"type": "integer", "minimum": 2, "maximum": 1}
+
+
+def linked(link):
+    return NODE | {"$defs": {"node": {"type": ["object", "null"], "properties": {"id": {"const": 1}, "next": link}}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (linked(NODE | {"type": "object"}), '{"next": {"next": {}}}', '{"next": {"next": null}}'),
+        (linked(NODE | {"required": ["id"]}), '{"next": {"id": 1, "next": null}}', '{"next": {"id": 1, "next": {}}}'),
+        (linked({"type": "object", "anyOf": [NODE]}), '{"next": {"id": 1}}', '{"next": null}'),
+        ({"properties": {"a": DEAD, "b": {}}}, '{"b": 1}', '{"a": 1}'),
+        ({"anyOf": [record(a=DEAD), {"type": "null"}]}, "null", '{"a": 1}'),
+        ({"items": NODE, "$defs": {"node": record(next=NODE)}}, "[]", "[{}]"),
+    ],
+)
+def test_what_a_schema_from_the_wild_allows(schema, good, bad):
+    grammar = compile_schema(schema, strict=False)
+    assert accepts(grammar, good)
+    assert not accepts(grammar, bad)
+
+
+@pytest.mark.parametrize("pattern", [r"\d{4}-\d{2}-\d{2}", r"^.*\.(png|gif)$"])
+def test_closing_finds_a_pattern_behind_free_text(pattern):
+    schema = record(when={"type": "string", "pattern": pattern})
+    output = closed(compile_schema(schema), 1, 30, haste=0)
+    jsonschema.validate(json.loads(output.text), schema)
+
+
 @pytest.mark.parametrize(
     ("pattern", "good", "bad"),
     [
