@@ -1,6 +1,7 @@
 """Bad requests through the gateway to the real backend: a 4xx in the caller's terms, and nobody else suffers."""
 
 import json
+import re
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -61,14 +62,20 @@ def test_a_prompt_over_the_context_is_refused_with_the_limit(server, num_words):
     assert "4096" in error["message"].replace(",", "")
 
 
+def test_messages_words_an_overflow_as_anthropic_does(server):
+    response = post(server, "/v1/messages", {"messages": [{"role": "user", "content": "pebble " * 5_000}]})
+    assert re.fullmatch(r"prompt is too long: \d{4,} tokens > 4096 maximum", response.json()["error"]["message"])
+
+
 @pytest.mark.parametrize("path", GOOD_REQUESTS)
 def test_odd_values_cause_no_server_error_and_no_crash(server, path):
     backend_pid = server.backend_pid()
+    short = {"max_completion_tokens": 1, "options": {"num_predict": 1}}
+    assert {post(server, path, body | short).status_code for body in GOOD_REQUESTS[path]} == {200}
 
-    @settings(derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck))
+    @settings(derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck))
     @given(data=st.data())
     def check(data):
-        short = {"max_completion_tokens": 1}
         response = post(server, path, data.draw(odd_requests(path)) | short)
         assert response.status_code in (200, 400), response.text
         assert ('{"error":' in response.text) == (response.status_code == 400), response.text

@@ -5,20 +5,22 @@ from typing import ClassVar, Literal
 
 import agents
 import anthropic
+import ollama
 import pydantic_ai
 import pytest
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
+from langchain_ollama import ChatOllama
 from langchain_openai import ChatOpenAI
 from openai import AsyncOpenAI, pydantic_function_tool
 from pydantic import BaseModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-QUESTION = "Capital of France?"
+QUESTION = "What is the capital of France?"
 ASK = [{"role": "user", "content": QUESTION}]
 CITIES = ("Paris", "Oslo")
-SHORT, ENOUGH = 16, 64
+SHORT, ENOUGH = 8, 64
 """Token limits: for free text, which may be cut, and for output under a schema, which must not be."""
 
 
@@ -75,6 +77,13 @@ class TestOpenAIResponses:
         reply = openai.responses.parse(input=QUESTION, text_format=Place, max_output_tokens=ENOUGH, **self.OPTIONS)
         assert reply.output_parsed.city in CITIES
 
+    def test_a_text_tool_in_a_namespace(self, openai):
+        grammar = {"type": "grammar", "syntax": "regex", "definition": 'say "(Paris|Oslo)"'}
+        tools = [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "run", "format": grammar}]}]
+        choice = {"type": "custom", "name": "run"}
+        [call] = openai.responses.create(input=QUESTION, tools=tools, tool_choice=choice, **self.OPTIONS).output
+        assert (call.namespace, call.name, call.input in ('say "Paris"', 'say "Oslo"')) == ("n", "run", True)
+
     def test_tool_loop_by_previous_response_id(self, openai):
         options = {"tools": [pydantic_function_tool(Place)], "parallel_tool_calls": False, **self.OPTIONS}
         with openai.responses.stream(input=QUESTION, tool_choice="required", max_output_tokens=ENOUGH, **options) as s:
@@ -106,6 +115,15 @@ class TestAnthropic:
             text, last = "".join(events.text_stream), events.get_final_message()
         assert (last.stop_reason, last.stop_sequence, "Paris" in text) == ("stop_sequence", "Paris", False)
 
+    def test_a_warmed_prompt_is_cached_and_its_final_turn_is_continued(self, client):
+        turns = [
+            {"role": "user", "content": "Count from one to nine in digits."},
+            {"role": "assistant", "content": "1, 2, 3, 4, 5, 6,"},
+        ]
+        warming, reply = (client.messages.create(messages=turns, max_tokens=limit, **self.OPTIONS) for limit in (0, 2))
+        assert (warming.content, warming.usage.output_tokens, reply.content[0].text) == ([], 0, " 7")
+        assert reply.usage.cache_read_input_tokens > 5 * reply.usage.input_tokens
+
     def test_structured_output(self, client):
         reply = client.messages.parse(messages=ASK, output_format=Place, max_tokens=ENOUGH, **self.OPTIONS)
         assert reply.parsed_output.city in CITIES
@@ -122,6 +140,43 @@ class TestAnthropic:
         first, second = (reply.usage.input_tokens + reply.usage.cache_read_input_tokens for reply in runner)
         assert visits[0] in CITIES
         assert second > first
+
+
+class TestOllama:
+    OPTIONS: ClassVar = {"temperature": 0, "num_predict": SHORT}
+
+    @pytest.fixture
+    def client(self, server):
+        with ollama.Client(server.url) as sdk:
+            yield sdk
+
+    def test_list_chat_and_stream(self, client):
+        [listed] = client.list().models
+        assert (listed.size > 0, client.show(listed.model).modelinfo["llama.context_length"]) == (True, 4096)
+        assert "Paris" in client.chat(listed.model, ASK, options=self.OPTIONS).message.content
+        assert "Paris" in "".join(
+            line.response for line in client.generate("any", QUESTION, options=self.OPTIONS, stream=True)
+        )
+        assert client.generate("any").done_reason == "load"
+
+    def test_an_old_turn_over_the_context_is_dropped_unless_that_is_forbidden(self, server):
+        history = [{"role": "user", "content": "pebble " * 5000}, {"role": "assistant", "content": "Noted."}, *ASK]
+        body = {"messages": history, "options": self.OPTIONS, "stream": False}
+        reply = server.http.post("/api/chat", json=body).json()
+        assert (reply["dropped_messages"], "Paris" in reply["message"]["content"]) == (2, True)
+        assert server.http.post("/api/chat", json=body | {"truncate": False}).status_code == 400
+
+    def test_langchain(self, server, visit):
+        """The API cannot demand a call, so this replays one."""
+        model = ChatOllama(model="any", base_url=server.url, **self.OPTIONS)
+        assert "Paris" in "".join(chunk.text for chunk in model.stream(QUESTION))
+        roomy = model.model_copy(update={"num_predict": ENOUGH})
+        assert roomy.with_structured_output(Place).invoke(QUESTION).city in CITIES
+
+        visiting, call = tool(visit), {"type": "tool_call", "id": "a", "name": "visit", "args": {"city": "Oslo"}}
+        history = [HumanMessage(QUESTION), AIMessage("", tool_calls=[call]), visiting.invoke(call)]
+        short, long = (model.bind_tools([visiting]).invoke(turns).usage_metadata for turns in (history[:1], history))
+        assert long["input_tokens"] > short["input_tokens"]
 
 
 @pytest.mark.parametrize("use_responses_api", [False, True], ids=["chat", "responses"])
@@ -201,13 +256,16 @@ class TestOpenAIAgents:
         return build
 
     def test_chat_and_stream(self, run, agent):
+        """This SDK fails on a response that was cut short, so a schema makes the answer end."""
+
         async def job(client):
-            streamed = agents.Runner.run_streamed(agent(client, SHORT), QUESTION)
+            guide = agent(client, ENOUGH, output_type=Place)
+            streamed = agents.Runner.run_streamed(guide, QUESTION)
             async for _ in streamed.stream_events():
                 pass
-            return streamed.final_output, (await agents.Runner.run(agent(client, SHORT), QUESTION)).final_output
+            return streamed.final_output, (await agents.Runner.run(guide, QUESTION)).final_output
 
-        assert ["Paris" in text for text in run(job)] == [True, True]
+        assert [place.city in CITIES for place in run(job)] == [True, True]
 
     def test_tool_loop_and_structured_output(self, run, agent, visit, visits):
         first_only = agents.function_tool(visit, is_enabled=lambda *_: not visits)

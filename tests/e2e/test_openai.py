@@ -11,6 +11,8 @@ from pydantic import BaseModel, Field
 
 QUESTION = {"model": "any", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 GREEDY = {**QUESTION, "temperature": 0, "max_tokens": 16}
+SURE = {"max_tokens": 6}
+"""Up to "Paris". What follows is close to a tie."""
 
 
 class Lamp(BaseModel):
@@ -28,8 +30,8 @@ def chat(openai, **fields):
 
 
 def test_a_stream_says_what_the_plain_reply_says_and_finds_its_prompt_cached(openai):
-    plain = chat(openai)
-    stream = openai.chat.completions.create(**GREEDY, stream=True, stream_options={"include_usage": True})
+    plain = chat(openai, **SURE)
+    stream = openai.chat.completions.create(**GREEDY | SURE, stream=True, stream_options={"include_usage": True})
     *chunks, last = [validated(ChatCompletionChunk, chunk) for chunk in stream]
 
     assert "Paris" in plain.choices[0].message.content
@@ -86,7 +88,11 @@ def test_a_two_turn_tool_loop_with_a_streamed_call(openai):
     Lamp.model_validate_json(call.function.arguments)
 
     history = [*QUESTION["messages"], first.message, {"role": "tool", "tool_call_id": call.id, "content": "done"}]
-    second = chat(openai, **request | {"messages": history, "tool_choice": "none", "max_tokens": 8}).choices[0]
+    second = chat(
+        openai,
+        **request | {"messages": history, "tool_choice": "none", "max_tokens": 8},
+        extra_body={"ignore_eos": True},
+    ).choices[0]
     assert second.message.content
     assert second.message.tool_calls is None
 
@@ -107,6 +113,12 @@ def test_tokenize_counts_a_conversation_as_a_chat_does(openai, server):
     tokens = server.http.post("/tokenize", json=QUESTION).json()
     assert tokens["count"] == chat(openai, max_tokens=1).usage.prompt_tokens
     assert "capital of France?" in server.http.post("/detokenize", json=tokens).json()["content"]
+
+
+def test_what_llama_servers_clients_and_harnesses_ask_of_the_tokenizer(server):
+    body = QUESTION | {"add_generation_prompt": False, "with_pieces": True}
+    pieces = [token["piece"] for token in server.http.post("/tokenize", json=body).json()["tokens"]]
+    assert pieces[-3:] == ["?", server.http.get("/tokenizer_info").json()["eos_token"], "\n"]
 
 
 def test_a_misplaced_schema_is_refused_with_a_correction_that_works(openai):

@@ -52,9 +52,10 @@ def test_the_prompts_logprobs_come_first(gateway, stream):
 
 
 def test_a_harness_that_cuts_off_the_last_entry_keeps_the_whole_prompt_when_the_model_ends_at_once(gateway):
-    ends_at_once = [accepted(), delta(prompt_logprobs=PROMPT), finished()]
+    ends_at_once = [accepted(), delta(prompt_logprobs=PROMPT, end_logprobs=scored("</s>", -0.25)), finished()]
     reply = complete(gateway, SCRIPT, ends_at_once, prompt=[[1, 2, 3]] * 2, logprobs=1, max_tokens=1).json()
     assert [choice["logprobs"]["token_logprobs"][1:-1] for choice in reply["choices"]] == [[-1, -2]] * 2
+    assert reply["choices"][1]["logprobs"]["top_logprobs"][-1] == {"top": -0.5, "</s>": -0.25}
 
 
 def test_no_tokens_gives_the_prompt_alone(gateway):

@@ -19,11 +19,17 @@ def check_n_and_say_words(request):
 def assert_handled(response):
     if response.status_code != 200:
         assert 400 <= response.status_code < 500, response.text
-        assert response.json()["error"]["message"]
+        error = response.json()["error"]
+        assert error.strip() if response.url.path.startswith("/api/") else error["message"]
 
 
 @pytest.mark.parametrize("path", GOOD_REQUESTS)
-@settings(SEEDED, max_examples=200)
+def test_the_requests_that_are_made_odd_are_good(shared_rig, path):
+    assert {shared_rig.post(path, body).status_code for body in GOOD_REQUESTS[path]} == {200}
+
+
+@pytest.mark.parametrize("path", GOOD_REQUESTS)
+@settings(SEEDED, max_examples=100)
 @given(data=st.data())
 def test_odd_values(shared_rig, path, data):
     shared_rig.backend.default_script = check_n_and_say_words

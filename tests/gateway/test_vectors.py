@@ -44,6 +44,21 @@ def test_options_reach_the_backend(both):
     assert both.embedder.calls[-1].request == expected
 
 
+@pytest.mark.parametrize(("limit", "sent"), [(-1, {}), (9, {"max_input_tokens": 9})])
+def test_truncate_prompt_tokens_cuts(both, limit, sent):
+    both.post(EMBEDDINGS, {"input": "a", "truncate_prompt_tokens": limit})
+    assert both.embedder.calls[-1].request == pb.EmbedRequest(inputs=[{"text": "a"}], truncate=True, **sent)
+
+
+def test_teis_request_gets_teis_reply(both):
+    body = {"query": "q", "texts": ["-2", "3"], "raw_scores": True, "return_text": True, "max_tokens_per_doc": 9}
+    assert both.post("/rerank", body).json() == [
+        {"index": 1, "score": 3, "text": "3"},
+        {"index": 0, "score": -2, "text": "-2"},
+    ]
+    assert both.reranker.calls[-1].request.max_document_tokens == 9
+
+
 def test_the_largest_batch_keeps_its_order(both):
     texts = ["x" * (1 + index % 50) for index in range(MAX_INPUTS)]
     rows = both.post(EMBEDDINGS, {"input": texts, "dimensions": 16}).json()["data"]

@@ -65,6 +65,7 @@ class FakeBackend(rpc.InferenceServiceServicer):
     fingerprint: str = "0123456789abcdef"
     credentials: grpc.ServerCredentials | None = None
     port: int = 0
+    facts: pb.ModelInfo = field(default_factory=pb.ModelInfo)
     scripts: list = field(default_factory=list)
     default_script: object = say_words
     calls: list = field(default_factory=list)
@@ -118,8 +119,10 @@ class FakeBackend(rpc.InferenceServiceServicer):
 
     async def GetStatus(self, request, context):
         self.status_calls.append(Call(request, dict(context.invocation_metadata())))
+        model = pb.ModelInfo(name=self.name, fingerprint=self.fingerprint)
+        model.MergeFrom(self.facts)
         return pb.GetStatusResponse(
-            model=pb.ModelInfo(name=self.name, fingerprint=self.fingerprint),
+            model=model,
             limits=pb.Limits(max_context=4096, parallel=1),
             slots=[pb.Slot(phase=pb.Slot.PHASE_IDLE)],
             totals=pb.Totals(steps=len(self.calls)),

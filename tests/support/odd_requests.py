@@ -27,12 +27,18 @@ GOOD_REQUESTS = {
         {"prompt": ["a", [5, 6]], "logprobs": 1},
         {"prompt": "a", "structured_outputs": {"regex": "a"}},
     ],
+    "/api/chat": [
+        {"messages": [{"role": "user", "content": "Hi"}], "format": _SCHEMA, "think": False, "options": {"seed": 1}},
+        {"messages": [{"role": "assistant", "tool_calls": [_CALL]}, {"role": "tool", "content": "a"}], "tools": _TOOLS},
+    ],
+    "/api/generate": [{"prompt": "a", "system": "b", "stream": False, "context": [], "images": []}],
     "/tokenize": [{"prompt": "a", "add_special": True}, {"messages": _MESSAGES, "tools": _TOOLS}],
     "/detokenize": [{"tokens": [5, 6]}],
 }
 
 _KEYS = ["type", "function", "name", "schema", "json_schema", "parameters", "properties", "strict", "regex", "choices"]
 _TOP_KEYS = [*ChatRequest.model_fields, *unsupported.EVERYWHERE, "format", "grammar", "guided_json", "guided_choice"]
+_TOP_KEYS += ["options", "context", "images", "raw", "keep_alive"]
 _EDGES = [0, -1, 2, 2**31 - 1, 2**31, 2**63, -(2**63), 10**400, 1e308, 0.5, float("nan"), float("inf")]
 _TEXTS = ["", "\ud83e", "\0", "\r\n", "{", '{"type": NaN}', "json_object", "text", "object", "auto", "é" * 3000]
 _values = st.recursive(

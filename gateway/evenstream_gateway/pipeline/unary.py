@@ -39,7 +39,7 @@ async def call_unary(
         model = await backends.resolve(model, _TASK_BY_METHOD.get(method))
         account = await Account.open(exchange, model) if method in _TASK_BY_METHOD else None
         metadata = account.metadata if account else exchange.metadata
-        if relay and not backends.is_ready(model):
+        if relay and backends.is_asleep(model):
             relay.accept(notices(ignored))
         reply = await backends.call(model, start_call, request)
     except EvenstreamError as error:

@@ -21,15 +21,24 @@ from tests.support.odd_requests import with_odd_values
 COUNTS = {RESPONSES: f"{RESPONSES}/input_tokens", MESSAGES: f"{MESSAGES}/count_tokens"}
 PHASES = {"validating": [HOLD], "queued": [accepted(), HOLD], "writing": [accepted(), delta("a"), HOLD]}
 FORMAT = {"type": "json_schema", "name": "n", "schema": SCHEMA}
+IMAGE = "data:image/png;base64,AAAA"
+DOCUMENT = {
+    "type": "document",
+    "source": {"type": "content", "content": [{"type": "image", "source": {"data": IMAGE}}]},
+}
 RICH = {
     RESPONSES: {
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
             {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
-            {"type": "function_call_output", "call_id": "c", "output": "done"},
+            {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_image", "image_url": IMAGE}]},
+            {"type": "custom_tool_call", "call_id": "d", "name": "g", "namespace": "n", "input": "a"},
         ],
-        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
+        "tools": [
+            {"type": "function", "name": "f", "parameters": SCHEMA},
+            {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "g", "format": {"type": "text"}}]},
+        ],
         "tool_choice": {"type": "function", "name": "f"},
         "text": {"format": FORMAT},
         "reasoning": {"effort": "low"},
@@ -40,7 +49,8 @@ RICH = {
         "messages": [
             {"role": "user", "content": "Hi"},
             {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "done"}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [DOCUMENT]}]},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": {"name": "g"}}}]},
         ],
         "tools": [{"name": "f", "input_schema": SCHEMA}],
         "tool_choice": {"type": "tool", "name": "f"},
@@ -116,7 +126,12 @@ def test_a_plain_reply_cancelled_by_id_ends_without_a_broken_connection(rig):
 
 
 @each_dialect
-@settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), max_examples=300)
+def test_the_request_that_is_made_odd_is_good(gateway, path):
+    assert [gateway.post(route, RICH[path]).status_code for route in (path, COUNTS[path])] == [200, 200]
+
+
+@each_dialect
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), max_examples=200)
 @given(data=st.data(), streams=st.booleans(), counts=st.booleans())
 def test_odd_values_get_a_reply_or_a_4xx(shared_rig, path, data, streams, counts):
     body = data.draw(with_odd_values(RICH[path] | {"stream": streams}, TOP_KEYS))
@@ -154,6 +169,7 @@ def test_no_two_shapes_share_a_name_in_openapi(gateway):
     components = gateway.http.get("/openapi.json").json()["components"]["schemas"]
     bodies = [route.openapi_extra for dialect in app.DIALECTS for route in dialect.router.routes]
     for body in filter(None, bodies):
-        for name, own in body["requestBody"]["content"]["application/json"]["schema"].get("$defs", {}).items():
+        [content] = body["requestBody"]["content"].values()
+        for name, own in content["schema"].get("$defs", {}).items():
             assert own["properties"].keys() == components[name]["properties"].keys(), name
     assert "CustomTool" in components

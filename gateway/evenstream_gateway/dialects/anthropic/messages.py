@@ -17,6 +17,7 @@ from evenstream_gateway.translate.parts import Conversation, Part, Unreadable, p
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 """Claude Code begins `system` with it. It changes between requests, so nothing after it would be cached."""
 
+_LONG_BRIEFING_CHARS = 2_000
 _OTHERWISE = "This server reads text, images, text documents and the calls of your own tools"
 
 
@@ -180,7 +181,7 @@ def to_conversation(system: Text, turns: Turns) -> Conversation:
     conversation = Conversation()
     if texts := [text for block in system if (text := BILLING_LINE.sub("", block.text))]:
         conversation.add("system", texts)
-    for role, run in groupby(enumerate(turns), lambda numbered: numbered[1].role):
+    for role, run in groupby(_briefing_first(turns), lambda numbered: numbered[1].role):
         blocks = {field: block for index, turn in run for field, block in blocks_by_field(turn, index).items()}
         if role == "assistant":
             conversation.messages.append(assistant_turn([_assistants_block(one, at) for at, one in blocks.items()]))
@@ -191,6 +192,19 @@ def to_conversation(system: Text, turns: Turns) -> Conversation:
 
 def to_messages(system: Text, turns: Turns) -> Iterator[pb.Message]:
     return iter(to_conversation(system, turns).messages)
+
+
+def _briefing_first(turns: Turns) -> list[tuple[int, Turn]]:
+    """Claude Code follows its first question with a long system turn that every session repeats.
+
+    Read as the start of that question instead, it is cached for the next session too.
+    """
+    numbered = list(enumerate(turns))
+    if [turn.role for turn in turns[:2]] == ["user", "system"]:
+        question, briefing = turns[:2]
+        if sum(len(block.text) for block in briefing.content if isinstance(block, TextBlock)) >= _LONG_BRIEFING_CHARS:
+            numbered[:2] = (1, briefing.model_copy(update={"role": "user"})), (0, question)
+    return numbered
 
 
 def _assistants_block(block: _AnyBlock, field: str) -> Block:

@@ -1,6 +1,7 @@
 """The requests of /api/chat and /api/generate, and their translation."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -85,8 +86,8 @@ class OllamaRequest(Shape):
 
     def _format(self) -> pb.ResponseFormat | None:
         for prefix, holder in ("", self), ("options.", self.options):
-            for key in _FORMAT_KEYS:
-                if value := (holder.model_extra or {}).get(key):
+            for key, value in islice((holder.model_extra or {}).items(), mistakes.MAX_KEYS):
+                if value and mistakes.meant(key, _FORMAT_KEYS):
                     raise _correction(prefix + key, "is not a field of this API, and would have no effect", value)
         schema = mistakes.unquoted(self.format)
         if schema in ("", "json"):

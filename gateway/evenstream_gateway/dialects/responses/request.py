@@ -68,12 +68,14 @@ class TextOptions(Shape):
     model_config = ConfigDict(extra="allow")
 
     format: UncheckedFormat = None
+    verbosity: str | None = Field(default=None, description="It has no effect.")
 
 
 class ReasoningOptions(Shape):
     model_config = ConfigDict(extra="allow")
 
     effort: Effort | None = None
+    mode: str | None = Field(default=None, description="It has no effect.")
 
 
 class ResponseRequest(Sampling):
@@ -108,6 +110,12 @@ class ResponseRequest(Sampling):
     @property
     def wants_logprobs(self) -> bool:
         return _LOGPROBS in self.include or self.top_logprobs != 0
+
+    @property
+    def ignored(self) -> list[str]:
+        hints = {"text.verbosity": self.text.verbosity, "reasoning.mode": self.reasoning.mode}
+        extras = [f"include={one}" for one in self.include if one not in (_LOGPROBS, _PACKED_REASONING)]
+        return ignored_keys(self) + [name for name, value in hints.items() if value] + extras
 
     @property
     def wants_packed_reasoning(self) -> bool:
@@ -203,8 +211,7 @@ def translate_checked(body: ResponseRequest) -> Translation:
         user=body.user or body.safety_identifier,
     )
     renames = _RENAMES | answer_format.renames | {"user": "user" if body.user else "safety_identifier"}
-    not_included = [f"include={one}" for one in body.include if one not in (_LOGPROBS, _PACKED_REASONING)]
-    call = Call(request, FieldNames(renames, toolbox.origins), ignored_keys(body) + toolbox.ignored + not_included)
+    call = Call(request, FieldNames(renames, toolbox.origins), body.ignored + toolbox.ignored)
     conversation = to_conversation(body.input)
     return Translation(body, call, conversation.messages, echo, toolbox.callees, conversation)
 
