@@ -112,5 +112,5 @@ async def _answer_no_route(request: Request, failure: HTTPException) -> Response
         response = ErrorResponse(exchange, error)
         response.headers["allow"] = allowed
         return response
-    way_out = unsupported.ROUTES.get(path, f"{_DOCS_PATH} lists them.")
+    way_out = unsupported.ROUTES.get(request.scope["path"], f"{_DOCS_PATH} lists them.")
     return ErrorResponse(exchange, NotFound(f"There is no route {path!r}. {way_out}", code="unknown_url"))
