@@ -203,8 +203,8 @@ def _create(weights: Weights, options: ContextOptions, num_sequences: int) -> ll
     params = llama_cpp.llama_context_default_params()
     params.n_seq_max = num_sequences
     params.kv_unified = bool(options.pool_tokens)
-    # llama.cpp pads each region to 256 cells anyway.
-    params.n_ctx = options.pool_tokens or num_sequences * -(-options.max_context // 256) * 256
+    cells = -(-(options.pool_tokens or options.max_context) // 256) * 256  # llama.cpp pads them so anyway.
+    params.n_ctx = cells if options.pool_tokens else cells * num_sequences
     params.n_batch = params.n_ubatch = options.max_batch
     params.n_outputs_max = max(options.max_logits, num_sequences)
     params.n_threads = params.n_threads_batch = options.threads

@@ -70,15 +70,19 @@ def measure_footprint(weights: Weights, options: ContextOptions) -> Footprint:
     )
 
 
-def fit_gpu_layers(dry: Weights, options: ContextOptions, settings: BackendSettings, companions: list[Path]) -> int:
-    """As many as leave room for one useful context, or for the sizes that were given, and for `companions`."""
+def fit_gpu_layers(
+    dry: Weights, options: ContextOptions, settings: BackendSettings, companions: list[Path]
+) -> int | None:
+    """As many as leave room for `companions`, and for one useful context or the sizes that were given. None is all,
+    which can be more than `num_layers` counts."""
     footprint = measure_footprint(dry, options) if dry.generates else Footprint(0)
     sizes = settings.parallel or 1, settings.max_context or min(dry.trained_context, SHORTEST_WANTED_CONTEXT)
     cache_bytes = footprint.cache_bytes(*sizes)
     reserved = footprint.total_bytes(*sizes) - cache_bytes + sum(path.stat().st_size for path in companions)
     output_bytes = dry.num_bytes * dry.vocabulary_size * dry.width // dry.num_parameters
     layer_bytes = (dry.num_bytes - output_bytes + cache_bytes) // dry.num_layers
-    return choose_gpu_layers(free_gpu_bytes() - reserved, output_bytes, layer_bytes, dry.num_layers)
+    count = choose_gpu_layers(free_gpu_bytes() - reserved, output_bytes, layer_bytes, dry.num_layers)
+    return None if count > dry.num_layers else count
 
 
 def total(buffers: Buffers, purpose: str) -> int:
