@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import llama_cpp
 import numpy as np
@@ -46,9 +47,10 @@ class Batch:
 
     def fill_rows(self, slot: int, rows: Embeddings, positions: NDArray[np.int32]) -> llama_cpp.llama_batch:
         """Embeddings in place of tokens. `positions` has a row for each of the model's axes."""
+        # Kept, since the batch holds only their addresses.
         self._rows = np.ascontiguousarray(rows, np.float32), np.ascontiguousarray(positions, np.int32)
-        batch = llama_cpp.llama_batch.from_buffer_copy(self.fill([Feed(slot, [0] * len(rows))], {slot: 0}))
+        batch: Any = llama_cpp.llama_batch.from_buffer_copy(self.fill([Feed(slot, [0] * len(rows))], {slot: 0}))
         batch.token = None
         batch.embd = self._rows[0].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         batch.pos = self._rows[1].ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
-        return batch
+        return cast(llama_cpp.llama_batch, batch)
