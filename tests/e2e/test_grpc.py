@@ -22,6 +22,7 @@ from evenstream.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.programs import require_program
 from tests.support.rpc import ENDLESS, QUESTION, chat, generate, long_prompt, read_until
 from tests.support.servers import Server
+from tests.support.tiny_models import write_tiny_model
 
 
 def test_grpcurl_finds_the_service_by_reflection_and_streams(server):
@@ -302,3 +303,15 @@ def test_a_key_closes_everything_but_health_and_separates_caches(keyed):
     assert num_cached[:2] == [0, 0]
     assert num_cached[2] > 0
     assert "France" not in server.log
+
+
+def test_a_stream_left_unread_is_dropped_without_a_traceback(start_server, tmp_path):
+    model = write_tiny_model(tmp_path / "tiny.gguf", "attention")
+    server = start_server("--model", model, "--slow-reader-timeout-s", 0.2, command="backend")
+    stream = server.grpc.generate(pb.GenerateRequest(prompt="Once", n=32, ignore_eos=True, top_logprobs=20))
+    next(stream)
+    server.wait_until(lambda: "slow_reader" in server.log, "it dropped the stream")
+    server.wait_until_idle()
+    stream.close()
+    generate(server, prompt="Once", max_tokens=1)
+    assert "Traceback" not in server.log

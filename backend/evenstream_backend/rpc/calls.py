@@ -1,5 +1,6 @@
 """What every RPC shares: who is calling, whether they may, and how an error reaches them."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -76,7 +77,10 @@ def _refusal(error: EvenstreamError) -> Any:
 
 async def _abort(context: "Context[Any, Any]", error: EvenstreamError) -> NoReturn:
     status = to_status(error)
-    await context.abort(status.code, status.details, tuple(status.trailing_metadata))
+    try:
+        await context.abort(status.code, status.details, tuple(status.trailing_metadata))
+    except grpc.aio.InternalError:  # The status waited behind unread events, and the caller has left.
+        raise asyncio.CancelledError from None
 
 
 def _as_dict(metadata: Any) -> dict[str, str]:

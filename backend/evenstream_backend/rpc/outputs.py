@@ -204,7 +204,7 @@ class ChoiceListener:
     def take(self, token: int, logprobs: Logprobs | None) -> bool:
         self._delta.tokens.append(token)
         if token in self._vocabulary.end_ids:
-            self._delta.end_logprobs = logprobs and (token, logprobs)
+            self._delta.end_logprobs = None if logprobs is None else (token, logprobs)
         else:
             if logprobs is not None:
                 self._delta.logprobs.append((token, logprobs))

@@ -75,7 +75,7 @@ def describe_engine(engine: Engine, viewer: str | None = None) -> pb.GetStatusRe
         max_gap_ms=engine.gap_s * 1000,
         threads=engine.threads.count,
         deterministic=engine.policy.deterministic,
-        kv_pool_tokens=engine.model.pool_tokens,
+        kv_pool_tokens=engine.model.pool_tokens or 0,
         kv_pool_used_tokens=engine.pool_used_tokens,
     )
     totals = pb.Totals(**asdict(engine.totals))
@@ -110,7 +110,7 @@ def describe_progress(engine: Engine, job: SequenceGroup) -> pb.Progress:
     num_held = [len(slot.tokens) for slot, sequence in engine.slots.busy() if sequence.job is job]
     if num_held:
         return pb.Progress(
-            prompt_tokens_read=min(max(num_held), len(job.prompt)), cached_tokens=job.num_cached, **tiles
+            prompt_tokens_read=min(max(num_held), len(job.prompt)), cached_tokens=job.num_cached or 0, **tiles
         )
     # Turns depend on what is served meanwhile, so this is the place by priority and arrival alone.
     num_ahead, is_past = 0, False

@@ -66,7 +66,8 @@ def generated_burst(openapi: Json, random: Random) -> Burst:
     """A plain request with one to three of its route's fields at an extreme, sent once or several times."""
     routes = [path for path in _PLAIN_BODIES if path in openapi.get("paths", {})]
     path = random.choice([_CHAT] * 4 + routes)
-    maker, changes = _Extremes(openapi, random), {}
+    maker = _Extremes(openapi, random)
+    changes: Json = {}
     fields = maker.fields_of(path)
     size = random.choice(_SIZES)
     for name in random.sample(sorted(fields), min(random.randint(1, 3), len(fields))):
