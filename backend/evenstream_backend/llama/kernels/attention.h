@@ -11,21 +11,42 @@
 
 namespace evenstream {
 
+// Asks for rows of the cache a few lines at a time. A burst would stall the core, and then leave memory idle.
+struct Prefetcher {
+    const char* const* row;
+    const char* const* end;
+    int row_bytes;
+
+    INLINE void next_row() {
+        if (row == end) return;
+        for (int i = 0; i < row_bytes; i += 64) __builtin_prefetch(*row + i, 0, 2);
+        row++;
+    }
+
+    INLINE void finish() {
+        while (row != end) next_row();
+    }
+};
+
 // out[m][n] (+)= the sum over k of a[m][k] * b[k][n], for ROWS rows and VECTORS vectors of columns.
 template <int ROWS, int VECTORS, bool ADDS>
-INLINE void multiply_tile(const float* a, int depth, const float* b, float* out, int width) {
+INLINE void multiply_tile(const float* a, int depth, const float* b, float* out, int width, Prefetcher& ahead) {
     Floats sums[ROWS][VECTORS];
     UNROLL for (int m = 0; m < ROWS; m++) {
         UNROLL for (int n = 0; n < VECTORS; n++) sums[m][n] =
             ADDS ? load<Floats>(out + m * width + n * LANES) : Floats{};
     }
-    _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++) {
-        Floats factors[ROWS];
-        UNROLL for (int m = 0; m < ROWS; m++) factors[m] = splat(a[m * depth + k]);
-        UNROLL for (int n = 0; n < VECTORS; n++) {
-            Floats column = load<Floats>(b + k * width + n * LANES);
-            if constexpr (ROWS > 1) keep_in_register(column);
-            UNROLL for (int m = 0; m < ROWS; m++) sums[m][n] = fma(factors[m], column, sums[m][n]);
+    for (int start = 0; start < depth; start += 4) {
+        ahead.next_row();
+        UNROLL for (int step = 0; step < 4; step++) {
+            int k = start + step;
+            Floats factors[ROWS];
+            UNROLL for (int m = 0; m < ROWS; m++) factors[m] = splat(a[m * depth + k]);
+            UNROLL for (int n = 0; n < VECTORS; n++) {
+                Floats column = load<Floats>(b + k * width + n * LANES);
+                if constexpr (ROWS > 1) keep_in_register(column);
+                UNROLL for (int m = 0; m < ROWS; m++) sums[m][n] = fma(factors[m], column, sums[m][n]);
+            }
         }
     }
     UNROLL for (int m = 0; m < ROWS; m++) {
@@ -35,14 +56,16 @@ INLINE void multiply_tile(const float* a, int depth, const float* b, float* out,
 
 // The same for whole matrices, in the tallest tiles that the registers hold.
 template <bool ADDS, int ROWS = NUM_REGISTERS * 3 / 16>
-INLINE void multiply(const float* a, int num_rows, int depth, const float* b, float* out, int width) {
+INLINE void multiply(const float* a, int num_rows, int depth, const float* b, float* out, int width,
+                     Prefetcher& ahead) {
     for (; num_rows >= ROWS; num_rows -= ROWS, a += ROWS * depth, out += ROWS * width) {
         int column = 0;
         for (; column + 4 * LANES <= width; column += 4 * LANES)
-            multiply_tile<ROWS, 4, ADDS>(a, depth, b + column, out + column, width);
-        for (; column < width; column += LANES) multiply_tile<ROWS, 1, ADDS>(a, depth, b + column, out + column, width);
+            multiply_tile<ROWS, 4, ADDS>(a, depth, b + column, out + column, width, ahead);
+        for (; column < width; column += LANES)
+            multiply_tile<ROWS, 1, ADDS>(a, depth, b + column, out + column, width, ahead);
     }
-    if constexpr (ROWS > 1) multiply<ADDS, ROWS - 1>(a, num_rows, depth, b, out, width);
+    if constexpr (ROWS > 1) multiply<ADDS, ROWS - 1>(a, num_rows, depth, b, out, width, ahead);
 }
 
 // One group of tokens against some of the KV heads. A row is one token's query for one head.
@@ -101,6 +124,7 @@ class AttentionTask {
     const float softcap;
     Floats *peaks, *totals; // Each row's highest score so far, and its weights' sum relative to that.
     float *block, *queries, *sums, *scores;
+    const char* coming[BLOCK];
 
     static float parameter(const ggml_tensor* node, Parameter which) { return load<float>(node->op_params + which); }
     int first_row(int head, int token) const { return (head * group.num_tokens + token - group.first_token) * sharing; }
@@ -124,27 +148,29 @@ class AttentionTask {
         });
     }
 
-    // Asks for one part of a block that is needed soon. The parts come in the order of memory.
-    INLINE void prefetch(const ggml_tensor* cache, const int* cells, int head, int part, int num_parts) const {
-        int num_bytes = cache->ne[0] * sizeof(Half), share = BLOCK / num_parts,
-            first = (head * num_parts + part) * share;
-        for (int cell = first / num_heads, h = first % num_heads; share--; h++) {
+    // One head's share of a block that is needed soon. The shares come in the order of memory.
+    INLINE Prefetcher prefetcher(const ggml_tensor* cache, const int* cells, int head) {
+        for (int i = 0, cell = head * BLOCK / num_heads, h = head * BLOCK % num_heads; i < BLOCK; i++, h++) {
             if (h == num_heads) h = 0, cell++;
-            for (int i = 0; i < num_bytes; i += 64)
-                __builtin_prefetch(row_of(cache, cells[cell], first_head + h) + i, 0, 2);
+            coming[i] = row_of(cache, cells[cell], first_head + h);
         }
+        return {coming, coming + BLOCK, int(cache->ne[0] * sizeof(Half))};
     }
 
     void score(const AttentionPlan::Step& step, int head) {
-        for (int part = 0; part < BLOCK / 16; part++) {
+        Prefetcher ahead = prefetcher(values, step.cells, head);
+        for (int part = 0; part < BLOCK; part += 16) {
             const Half* rows[16];
-            for (int i = 0; i < 16; i++) rows[i] = row_of<Half>(keys, step.cells[16 * part + i], first_head + head);
-            prefetch(values, step.cells, head, part, BLOCK / 16);
-            for (int i = 0; i < key_size; i += 8) transpose(rows, i, block + i * BLOCK + 16 * part, BLOCK);
+            for (int i = 0; i < 16; i++) rows[i] = row_of<Half>(keys, step.cells[part + i], first_head + head);
+            for (int i = 0; i < key_size; i += 8) {
+                ahead.next_row();
+                transpose(rows, i, block + i * BLOCK + part, BLOCK);
+            }
         }
         int row = first_row(head, step.first_token);
         multiply<false>(queries + row * key_size, step.num_tokens * sharing, key_size, block, scores + row * BLOCK,
-                        BLOCK);
+                        BLOCK, ahead);
+        ahead.finish();
         for (int token = step.first_token; token < step.first_token + step.num_tokens; token++) {
             auto& view = plan.views[token];
             for (int i = 0; i < sharing; i++) weigh(row++, view.start - step.start, view.end - step.start);
@@ -179,15 +205,18 @@ class AttentionTask {
     }
 
     void gather(const AttentionPlan::Step& step, int head, const AttentionPlan::Step& next) {
+        Prefetcher ahead = prefetcher(keys, next.cells, head);
         for (int cell = 0; cell < BLOCK; cell++) {
-            if (cell % 8 == 0) prefetch(keys, next.cells, head, cell / 8, BLOCK / 8);
+            if (cell % 2) ahead.next_row();
             const Half* from = row_of<Half>(values, step.cells[cell], first_head + head);
             float* to = block + cell * value_size;
-            for (int i = 0, size = value_size; i < size; i += LANES) store(to + i, load_halves(from + i));
+            _Pragma("GCC unroll 4") for (int i = 0, size = value_size; i < size; i += LANES)
+                store(to + i, load_halves(from + i));
         }
         int row = first_row(head, step.first_token);
         multiply<true>(scores + row * BLOCK, step.num_tokens * sharing, BLOCK, block, sums + row * value_size,
-                       value_size);
+                       value_size, ahead);
+        ahead.finish();
     }
 
     void finish() {

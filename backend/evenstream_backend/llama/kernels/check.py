@@ -13,7 +13,7 @@ from evenstream_backend.llama.kernels.native import Hook, Library, ggml
 
 Floats = NDArray[np.float32]
 
-WEIGHT_TYPES = {"Q4_0": 2, "Q5_0": 6, "Q8_0": 8, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14, "MXFP4": 39}
+WEIGHT_TYPES = {"Q4_0": 2, "Q5_0": 6, "Q8_0": 8, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14, "MXFP4": 39, "F16": 1}
 _PLAIN_TYPES = {"float32": 0, "float16": 1, "int32": 26}
 _TOLERANCE = 0.01  # ggml's attention adds in half precision.
 

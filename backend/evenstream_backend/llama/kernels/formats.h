@@ -1,7 +1,7 @@
 // The weight formats, repacked. A block here is one of ggml's blocks from each of LANES rows, a row to a lane.
 //
-// So a product needs no sum across lanes, and weights that are unpacked once serve every token. All sums within a
-// block are exact, and blocks are added in order, so a token's result does not depend on its company.
+// So a product needs no sum across lanes, and weights that are unpacked once serve every token. A token's sums
+// run in one fixed order, so its result does not depend on its company.
 //
 // A format has `take`, which copies in one row's block, and `multiply`, which adds its product with some tokens.
 #pragma once
@@ -204,6 +204,28 @@ struct Q8_0_Shorts {
 };
 
 using Q8_0 = std::conditional_t<HAS_VNNI, Q8_0_Bytes, Q8_0_Shorts>;
+
+// Embedding models are usually kept at this precision, and their inputs are not rounded at all.
+struct F16 {
+    static constexpr int SIZE = 32;
+    struct Input {
+        float values[SIZE];
+        void quantize(const float* from) { memcpy(values, from, sizeof values); }
+    };
+    Half columns[SIZE][LANES];
+
+    void take(int row, const uint8_t* from) {
+        for (int i = 0; i < SIZE; i++) columns[i][row] = load<Half>(from + 2 * i);
+    }
+
+    template <int COUNT> INLINE void multiply(const Input* inputs, Floats* out) const {
+        prefetch<1>(this, 0);
+        _Pragma("GCC unroll 4") for (int i = 0; i < SIZE; i++) {
+            Floats weights = load_halves(columns[i]);
+            UNROLL for (int t = 0; t < COUNT; t++) out[t] = fma(weights, splat(inputs[t].values[i]), out[t]);
+        }
+    }
+};
 
 // Blocks of 256 weights in NUM_PARTS parts. A weight is `scale * part_scale * stored - offset * part_offset`.
 // `Format` gives the offsets, and word `i` of each part's stored weights.

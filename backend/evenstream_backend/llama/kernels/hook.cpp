@@ -119,6 +119,7 @@ struct Dispatcher : ExtraBufferType {
         const ggml_tensor* weights = node->src[0];
         if (!is_matmul(node) || !is_packed(weights) || !(weights->data || num_repacking_threads)) return false;
         bool has_shape = node->op == GGML_OP_MUL_MAT ? ggml_is_matrix(weights) : ggml_is_3d(weights);
+        has_shape &= weights->ne[0] % 32 == 0 && !(node->op == GGML_OP_MUL_MAT && ThinMatmul::covers(node));
         return has_shape && !weights->view_src && matmul_for(weights->type) && node->src[1]->type == GGML_TYPE_F32;
     }
 

@@ -84,7 +84,8 @@ template <class Block> class PackedMatmul : public Matmul {
                     int64_t row = std::min(panel % panels * LANES + lane, weights->ne[1] - 1); // Padded with the last.
                     const uint8_t* from = stored + panel / panels * weights->nb[2] + row * weights->nb[1];
                     Block* to = (Block*)weights->data + panel * blocks;
-                    for (int block = 0; block < blocks; block++) to[block].take(lane, from + block * weights->nb[0]);
+                    for (int block = 0; block < blocks; block++)
+                        to[block].take(lane, from + block * (weights->nb[1] / blocks));
                 }
             }
         };
@@ -173,7 +174,9 @@ inline Matmul* matmul_for(ggml_type type) {
     static PackedMatmul<QK<4>> q4_k;
     static PackedMatmul<QK<5>> q5_k;
     static PackedMatmul<Q6_K> q6_k;
+    static PackedMatmul<F16> f16;
     switch (type) {
+    case GGML_TYPE_F16: return &f16;
     case GGML_TYPE_Q4_0: return &q4_0;
     case GGML_TYPE_Q5_0: return &q5_0;
     case GGML_TYPE_Q8_0: return &q8_0;

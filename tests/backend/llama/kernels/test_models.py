@@ -92,7 +92,9 @@ def logits_of(context, slot, tokens, *others):
 
 @pytest.fixture(scope="module", params=EXTRAS)
 def model(request, tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("quantized") / "m.gguf", request.param, list(WEIGHT_TYPES))
+    return write_model(
+        tmp_path_factory.mktemp("quantized") / "m.gguf", request.param, [name for name in WEIGHT_TYPES if name != "F16"]
+    )
 
 
 def assert_close_to_stock(path, tokens):
