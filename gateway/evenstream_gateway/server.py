@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import resource
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _SPARE_DESCRIPTORS = 1024
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def server_context(settings: GatewaySettings) -> ssl.SSLContext | None:
@@ -88,6 +90,7 @@ async def serve(
     keys, tls = keys or ApiKeys.from_settings(settings), server_context(settings)
     check_backend_files(settings)
     _allow_descriptors(settings.max_connections + _SPARE_DESCRIPTORS)
+    _give_large_blocks_back()
     with listener or listen(settings) as listener, open_tracer(settings, "evenstream-gateway") as tracer:
         _drop_unresponsive_clients(listener, settings.slow_reader_timeout_s)
         keys.warn_if_exposed(settings.host, listener.getsockname()[1])
@@ -137,6 +140,13 @@ def _drop_unresponsive_clients(listener: socket.socket, timeout_s: float) -> Non
     """A client that vanishes sends no FIN. Linux can notice that it takes no more data; connections inherit this."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(round(timeout_s * 1000), 2**31 - 1))
+
+
+def _give_large_blocks_back() -> None:
+    """Once glibc has seen a large body, it keeps such blocks in each thread's heap, which doubles the peak for good."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 4 * 2**20)
 
 
 def _allow_descriptors(wanted: int) -> None:
