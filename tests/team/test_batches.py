@@ -86,7 +86,12 @@ def test_a_file_reads_the_same_however_it_was_saved_or_cut(ending):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"", "empty"), (b"\r\n \n", "empty"), ("{}".encode("utf-16"), "UTF-16"), (b"{}\n" * 50_001, "50000 requests")],
+    [
+        (b"[\n{}\n]", "JSON array"),
+        (b"\r\n \n", "empty"),
+        ("{}".encode("utf-16"), "UTF-16"),
+        (b"{}\n" * 50_001, "50000 requests"),
+    ],
     ids=range(4),
 )
 def test_a_file_that_is_no_batch_is_refused_with_its_cause(data, cause):

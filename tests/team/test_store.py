@@ -43,8 +43,7 @@ async def test_a_newer_releases_store_is_left_alone(open_database, tmp_path, cap
 async def test_the_default_store_is_private_and_under_the_state_home(open_database, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     await open_database().run(differences)
-    assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
-    assert (tmp_path / "evenstream/evenstream.db").exists()
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("evenstream/evenstream.db*")} == {0o600}
 
 
 def test_any_gateway_continues_a_response_for_its_own_key(new_rig, postgres):

@@ -17,6 +17,7 @@ from evenstream_gateway.translate.errors import error_body
 MAX_REQUESTS = 50_000
 _MAX_LINES = 4 * MAX_REQUESTS
 """With blank ones."""
+_FORMAT = "Write one JSON request on each line."
 
 
 class _Named(Shape):
@@ -60,14 +61,16 @@ def split(chunks: Iterable[bytes], max_bytes: int) -> Iterator[Line]:
     for number, data in enumerate(_physical_lines(chunks, max_bytes), 1):
         if number == 1 and (data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]):
             raise BadRequest("The file is UTF-16 or UTF-32. Save it as UTF-8.", field="input_file_id")
-        if data.removeprefix(codecs.BOM_UTF8).strip():
+        if text := data.removeprefix(codecs.BOM_UTF8).strip():
+            if text == b"[" and not num_requests:
+                raise BadRequest(f"The file is a JSON array. {_FORMAT}", field="input_file_id")
             num_requests += 1
             yield Line(number, None, data)
         if num_requests > MAX_REQUESTS or number > _MAX_LINES:
             message = f"The file is over the limit of {MAX_REQUESTS} requests or {_MAX_LINES} lines. Split it."
             raise BadRequest(message, field="input_file_id")
     if not num_requests:
-        raise BadRequest("The file is empty. Write one JSON request on each line.", field="input_file_id")
+        raise BadRequest(f"The file is empty. {_FORMAT}", field="input_file_id")
 
 
 def _physical_lines(chunks: Iterable[bytes], max_bytes: int) -> Iterator[bytes]:

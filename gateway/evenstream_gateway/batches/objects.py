@@ -18,7 +18,7 @@ _MAX_WINDOW_HOURS = 168
 
 class Lifetime(Shape):
     anchor: Literal["created_at"] = "created_at"
-    seconds: int = Field(KEEP_S, ge=3600, le=KEEP_S, strict=False)
+    seconds: int = Field(default=KEEP_S, ge=3600, le=KEEP_S, strict=False)
 
 
 class BatchRequest(Shape):

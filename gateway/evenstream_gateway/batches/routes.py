@@ -159,7 +159,10 @@ async def _read_form(request: Request) -> FormData:
     exchange = Exchange.of(request.scope)
     if not exchange.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise BadRequest("Send the file as multipart/form-data, such as curl -F purpose=batch -F file=@input.jsonl.")
-    _check_size(int(exchange.headers.get("content-length", 0)) - _FORM_BYTES)
+    length = int(exchange.headers.get("content-length", files.MAX_FILE_BYTES))
+    _check_size(length - _FORM_BYTES)
+    # Little of it stays in memory, but this bounds how many large files arrive at once.
+    await exchange.reserve(min(length, exchange.gateway.settings.max_body_bytes))
 
     async def body() -> AsyncGenerator[bytes, None]:
         num_bytes = -_FORM_BYTES

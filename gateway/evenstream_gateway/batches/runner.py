@@ -72,7 +72,8 @@ class BatchRunner:
         for batch in held:
             if batch.id not in endings and by_owner[batch.owner] < MAX_RUNNING_PER_KEY:
                 by_owner[batch.owner] += 1
-                working[batch.id] = self._working.pop(batch.id, None) or asyncio.create_task(self._work(batch))
+                task = self._working.pop(batch.id, None)
+                working[batch.id] = task or asyncio.create_task(self._work(batch))
         for task in self._working.values():
             task.cancel()
         self._working = working

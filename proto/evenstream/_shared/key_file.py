@@ -38,8 +38,8 @@ class Key(BaseModel):
     name: _Name
     admin: bool = False
     group: _Name | None = None
-    tokens_per_day: int | None = Field(None, ge=0, lt=2**63)
-    max_running: int | None = Field(None, ge=1)
+    tokens_per_day: int | None = Field(default=None, ge=0, lt=2**63)
+    max_running: int | None = Field(default=None, ge=1)
     hash: str = Field(pattern="^[0-9a-f]{64}$")
     """Tells keys apart: it is the tenant for fair shares, and the owner of whatever is stored."""
     seal: str = Field(pattern="^[0-9a-f]{32}$", repr=False)

@@ -1,9 +1,12 @@
 """Runs transactions off the event loop. The first one opens the database and brings its tables up to date."""
 
+import fcntl
 import logging
 import os
+import sqlite3
 import threading
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -55,7 +58,7 @@ class Database:
 
         try:
             result = await anyio.to_thread.run_sync(transact, abandon_on_cancel=True, limiter=self._turns)
-        except (sa.exc.SQLAlchemyError, OSError, _CannotOpen) as error:
+        except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError, _CannotOpen) as error:
             if not self._failing:
                 cause = str(getattr(error, "orig", error)).partition("\n")[0]  # Further lines may quote a row.
                 flag = "--database-url" if self._settings.database_url else "--state-dir"
@@ -107,11 +110,16 @@ def _postgresql(text: str) -> sa.Engine:
 def _sqlite(folder: Path) -> sa.Engine:
     path = Path(os.path.expanduser(folder), "evenstream.db")  # noqa: PTH111 - Path's raises where there is no home.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.touch(mode=0o600)  # Batches hold users' text.
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite fails, and does not wait, if two set the journal's mode at once.
+        path.touch(mode=0o600)  # Batches hold users' text.
+        if not path.stat().st_size:
+            with closing(sqlite3.connect(path)) as connection:
+                connection.executescript("PRAGMA auto_vacuum=FULL; PRAGMA journal_mode=WAL")
     url = sa.URL.create("sqlite", database=str(path))
     engine = sa.create_engine(url, connect_args={"timeout": _LOCK_WAIT_S}, hide_parameters=True)
     # With a write-ahead log, readers wait for no writer, and NORMAL loses nothing when a process is killed.
-    pragmas = "PRAGMA auto_vacuum=FULL; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL"
+    pragmas = f"PRAGMA synchronous=NORMAL; PRAGMA journal_size_limit={2**24}"
     sa.event.listen(engine, "connect", lambda connection, _: connection.executescript(pragmas))
     return engine
 
