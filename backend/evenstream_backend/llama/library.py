@@ -19,6 +19,7 @@ from evenstream_backend.engine.model import Aborted, DecodeFailed
 
 logger = logging.getLogger("llama.cpp")
 
+LLAMA: ctypes.CDLL = llama_cpp.llama_cpp._lib
 _GGML_LOG_LEVEL_ERROR = 4
 _DECODE_ABORTED = 2
 _DEVICE_GPU, _DEVICE_INTEGRATED_GPU = 1, 2
@@ -60,9 +61,11 @@ def recording() -> Iterator[list[str]]:
         _recordings.pop()
 
 
-def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """A function of the ggml that the loaded llama.cpp is linked to. The bindings leave these out."""
-    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+def ggml(name: str, *arguments: Any, returns: Any = ctypes.c_void_p, library: ctypes.CDLL = LLAMA) -> Any:
+    """Calls a C function that the bindings lack. Integers go as pointers; other types need a ctypes value."""
+    function = library[name]
+    function.restype = returns
+    return function(*(ctypes.c_void_p(each) if isinstance(each, int) else each for each in arguments))
 
 
 class Gpu(NamedTuple):
@@ -74,11 +77,11 @@ def gpus() -> list[Gpu]:
     """Those that llama.cpp spreads a model over. It takes an integrated one only if there is no other."""
     start()
     found: dict[int, list[Gpu]] = {_DEVICE_GPU: [], _DEVICE_INTEGRATED_GPU: []}
-    for index in range(ggml("ggml_backend_dev_count", ctypes.c_size_t)()):
-        device = ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)(index)
-        if (kind := ggml("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)(device)) in found:
+    for index in range(ggml("ggml_backend_dev_count", returns=ctypes.c_size_t)):
+        device = ggml("ggml_backend_dev_get", index)
+        if (kind := ggml("ggml_backend_dev_type", device, returns=ctypes.c_int)) in found:
             free, total = ctypes.c_size_t(), ctypes.c_size_t()
-            ggml("ggml_backend_dev_memory", None, *[ctypes.c_void_p] * 3)(device, *map(ctypes.byref, (free, total)))
+            ggml("ggml_backend_dev_memory", device, *map(ctypes.byref, (free, total)))
             found[kind].append(Gpu(free.value, kind == _DEVICE_INTEGRATED_GPU or sys.platform == "darwin"))
     return found[_DEVICE_GPU] or found[_DEVICE_INTEGRATED_GPU]
 

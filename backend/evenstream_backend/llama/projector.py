@@ -75,7 +75,6 @@ class Projector:
     def __init__(self, path: Path, weights: Weights, threads: int, max_tokens: int | None = None) -> None:
         self._proceed: Callable[[], bool] = lambda: True
         self._is_stopped = False
-        self._operation = library.ggml("ggml_op_desc", ctypes.c_char_p, ctypes.c_void_p)
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._at_node)
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.print_timings, params.n_threads = weights.on_gpu, False, threads
@@ -143,7 +142,7 @@ class Projector:
     def _at_node(self, node: int, is_asking: bool, _user_data: int) -> bool:
         """ggml asks before each node whether to call again after it, and then whether to go on."""
         if is_asking:
-            return self._is_stopped or self._operation(node) in _LONG_OPERATIONS
+            return self._is_stopped or library.ggml("ggml_op_desc", node, returns=ctypes.c_char_p) in _LONG_OPERATIONS
         self._is_stopped = self._is_stopped or not self._proceed()
         return not self._is_stopped
 

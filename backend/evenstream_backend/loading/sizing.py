@@ -1,5 +1,6 @@
 """Chooses the slots, the KV cache and the layers on a GPU from the memory at hand. It is pure."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
@@ -115,7 +116,8 @@ def _longest(trained_context: int, max_context: int | None) -> int:
 
 def _most(most: int, least: int, step: int, fits: Callable[[int], bool]) -> int:
     """`most`, or else the largest multiple of `step` below it that fits, or else `least`."""
-    return next((count for count in (most, *range(most // step * step, least, -step)) if fits(count)), least)
+    counts = range(most // step * step, least, -step)
+    return most if fits(most) else next(iter(counts[bisect_left(counts, True, key=fits) :]), least)
 
 
 def _padded(cells: int) -> int:

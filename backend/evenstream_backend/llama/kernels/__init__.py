@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
@@ -11,7 +12,7 @@ from evenstream_backend.llama import library as llama
 from evenstream_backend.llama.batch import Batch
 from evenstream_backend.llama.kernels.build import KernelsUnavailable, build, compiler_flags, instruction_sets
 from evenstream_backend.llama.kernels.check import find_mismatch
-from evenstream_backend.llama.kernels.native import Hook, Library, NodeCounts, ggml
+from evenstream_backend.llama.kernels.native import Hook, Library, NodeCounts
 
 
 class Kernels:
@@ -28,7 +29,7 @@ class Kernels:
         else:
             self._library, self._choice = best_for_this_cpu()
 
-    def load_model(self, path: Path, params: llama_cpp.llama_model_params, threads: int) -> llama_cpp.llama_model_p:
+    def load_model(self, path: Path, params: llama_cpp.llama_model_params, threads: int) -> Any:
         """Null if it fails."""
         if self._library is None:
             return llama_cpp.llama_model_load_from_file(bytes(path), params)
@@ -93,7 +94,7 @@ def best_for_this_cpu() -> tuple[Library | None, str]:
         if instruction_set is None:
             raise KernelsUnavailable("ours need Linux on an x86 CPU with AVX2")
         library = Library(build(compiler_flags(instruction_set)))
-        if ggml("ggml_cpu_has_amx_int8", returns=ctypes.c_int):
+        if llama.ggml("ggml_cpu_has_amx_int8", returns=ctypes.c_int):
             raise KernelsUnavailable("llama.cpp has AMX kernels for this CPU")
         if mismatch := find_mismatch(library):
             raise KernelsUnavailable(f"our {mismatch} failed its check against ggml's")

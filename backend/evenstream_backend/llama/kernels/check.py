@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstream_backend.llama.kernels.native import Hook, Library, ggml
+from evenstream_backend.llama.kernels.native import Hook, Library
+from evenstream_backend.llama.library import ggml
 
 Floats = NDArray[np.float32]
 
@@ -109,10 +110,14 @@ class Attention:
 
     def run(self, library: Library | None, num_threads: int = 1) -> Floats:
         num_heads, num_tokens, size = self.queries.shape
-        halves = [part.astype(np.float16) for part in (self.keys, self.values, np.where(self.visible, 0, -np.inf))]
+        halves: list[NDArray[Any]] = [
+            part.astype(np.float16) for part in (self.keys, self.values, np.where(self.visible, 0, -np.inf))
+        ]
         with _graph(library, num_threads) as graph:
             numbers = map(ctypes.c_float, (size**-0.5, 0, self.softcap))
-            node = ggml("ggml_flash_attn_ext", graph.context, *map(graph.tensor, [self.queries, *halves]), *numbers)
+            node = ggml(
+                "ggml_flash_attn_ext", graph.context, graph.tensor(self.queries), *map(graph.tensor, halves), *numbers
+            )
             if self.sinks is not None:
                 ggml("ggml_flash_attn_ext_add_sinks", node, graph.tensor(self.sinks))
             return graph.run(node, (num_tokens, num_heads, self.values.shape[-1]), num_threads)

@@ -1,4 +1,4 @@
-"""The compiled kernels, and the few functions of ggml that the bindings lack."""
+"""The compiled kernels, as Python objects."""
 
 import ctypes
 from collections.abc import Iterator
@@ -9,15 +9,7 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 
-# Loaded again as global, so that our library finds its symbols and those of the ggml libraries beneath it.
-_LLAMA = ctypes.CDLL(llama_cpp.llama_cpp._lib._name, ctypes.RTLD_GLOBAL)
-
-
-def ggml(name: str, *arguments: Any, returns: Any = c_void_p, library: ctypes.CDLL = _LLAMA) -> Any:
-    """Calls a C function. On x86-64 any integer can be passed as a pointer, so only other types need a ctypes value."""
-    function = library[name]
-    function.restype = returns
-    return function(*(c_void_p(argument) if isinstance(argument, int) else argument for argument in arguments))
+from evenstream_backend.llama.library import LLAMA, ggml
 
 
 class NodeCounts(NamedTuple):
@@ -30,6 +22,7 @@ class Library:
     """Make it before llama.cpp loads its first model, which is when it lists its buffer types."""
 
     def __init__(self, path: Path) -> None:
+        ctypes.CDLL(LLAMA._name, ctypes.RTLD_GLOBAL)  # So that ours finds its symbols, and those of ggml beneath it.
         self.handle = ctypes.CDLL(str(path))
         self.buffer_type: int = self.call("install")
 

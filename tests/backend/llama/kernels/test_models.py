@@ -13,7 +13,7 @@ from evenstream_backend.llama import kernels
 from evenstream_backend.llama.context import ContextOptions, LlamaContext
 from evenstream_backend.llama.kernels.build import instruction_sets
 from evenstream_backend.llama.kernels.check import WEIGHT_TYPES, relative_error
-from evenstream_backend.llama.kernels.native import ggml
+from evenstream_backend.llama.library import ggml
 from evenstream_backend.llama.weights import Weights
 from tests.support.tiny_models import write_tiny_model
 
