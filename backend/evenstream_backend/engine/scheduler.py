@@ -14,6 +14,8 @@ from evenstream_backend.engine.waiting import FairShare, Holdings, RequestQueue
 
 logger = logging.getLogger(__name__)
 
+_STANDOFF_S = 0.25
+
 
 class Scheduler:
     def __init__(self, slots: Slots, cache: PrefixCache, totals: Totals, clock: Clock, queue_timeout_s: float) -> None:
@@ -25,6 +27,8 @@ class Scheduler:
         self.ledger = FairShare()
         self.waiting = RequestQueue(self.ledger)
         self.has_more_to_start = False
+        self._standoff: object = None
+        self._standoff_until = 0.0
 
     def submit(self, job: SequenceGroup) -> None:
         for sequence in job.sequences:
@@ -112,8 +116,13 @@ class Scheduler:
     def _next_to_start(self) -> Sequence | None:
         """Makes sure that there is a free slot, and room in the pool, for the sequence that it returns."""
         if not self.waiting:
+            self._standoff = None
             return None
         running = self._slots.busy()
+        # Weighing a long queue takes milliseconds, so a "nobody" stands for a while unless someone comes or goes.
+        standing = [(each, each.listener.is_behind) for _, each in running], self.waiting.ready()
+        if standing == self._standoff and self._clock() < self._standoff_until:
+            return None
         is_wanted = self.is_wanted(running)
         for sequence in self.waiting.contenders(Holdings(each for _, each in running)):
             if sequence.job.is_idle and is_wanted:
@@ -125,6 +134,7 @@ class Scheduler:
                 return sequence
             if is_short_of_cells:  # Smaller requests must not keep taking the cells that it waits for.
                 break
+        self._standoff, self._standoff_until = standing, self._clock() + _STANDOFF_S
         return None
 
     def _victims_for(self, sequence: Sequence, running: Running) -> tuple[list[Sequence] | None, bool]:

@@ -40,6 +40,7 @@ def test_a_crowded_pool_gives_the_answers_of_an_empty_model(tmp_path, kind, seed
                 answers.append(rig.submit(prompt, chance.choice([3, 90]), sampling=GREEDY, **who))
                 for _ in range(chance.choice([0, 3, 10])):
                     rig.engine.step()
+            rig.run()
             rig.submit(letters(5, 0), 90, n=4)
             rig.run(lambda: not rig.engine.slots.free())
             answers.append(rig.submit(letters(300, 99), sampling=GREEDY, priority=Priority.HIGH))
