@@ -31,7 +31,7 @@ def _draw_backend(backend: Backend, history: History, with_timeline: bool) -> It
         yield _plain(backend.problem, "yellow")
     if status := backend.status:
         if status.model.kernels:
-            yield _plain(status.model.kernels, "dim")
+            yield _plain(f"Kernels: {status.model.kernels}", "dim")
         yield _figures(status, history)
         yield _lanes(status, history, with_timeline)
         if status.waiting_request_ids:

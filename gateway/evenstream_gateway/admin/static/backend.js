@@ -77,7 +77,7 @@ function stateOf({ ready, asleep, loading, retiring, status }) {
 
 function engineOf({ model, limits }) {
   const pool = limits.kv_pool_tokens && `KV pool: ${whole(limits.kv_pool_used_tokens)} of ${whole(limits.kv_pool_tokens)} tokens in use`;
-  return [pool, model.kernels].filter(Boolean).join(" · ");
+  return [pool, model.kernels && `Kernels: ${model.kernels}`].filter(Boolean).join(" · ");
 }
 
 function figuresOf({ slots, totals, num_waiting }, history) {
