@@ -89,6 +89,12 @@ class Toolbox:
             raise BadRequest(message, field="tool_choice", code="unsupported_value")
 
 
+def check_tool_count(count: int) -> None:
+    """For tools that come in several lists."""
+    if count > MAX_TOOLS:
+        raise BadRequest(f"tools has over {MAX_TOOLS} tools in all, the limit.", field="tools")
+
+
 def to_toolbox(tools: Sequence[object]) -> Toolbox:
     toolbox = Toolbox()
     for index, tool in enumerate(tools):

@@ -189,6 +189,7 @@ def test_a_prompt_cache_key_decides_the_affinity(gateway):
         ({"tools": [{"type": "namespace", "name": "n", "tools": [{}]}]}, "tools[0].tools[0].name"),
         ({"tools": [{"type": "namespace", "name": "n", "tools": [TOOL]}, {"name": "n__weather"}]}, "tools[1].name"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice.type"),
+        ({"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}] * 300}] * 2}, "tools"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"truncation": "middle"}, "truncation"),

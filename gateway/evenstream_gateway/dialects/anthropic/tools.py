@@ -15,7 +15,7 @@ from evenstream_gateway.dialects.anthropic.messages import (
     blocks_by_field,
 )
 from evenstream_gateway.http.validation import Shape
-from evenstream_gateway.translate.tools import Toolbox, ToolLayout
+from evenstream_gateway.translate.tools import Toolbox, ToolLayout, check_tool_count
 
 _LAYOUT = ToolLayout("custom", "input_schema")
 
@@ -32,6 +32,7 @@ def to_toolbox(listed: Sequence[object], turns: Turns, choice: pb.ToolChoice) ->
     is_available, defined = _changes_in(turns)
     toolbox = Toolbox()
     values = {f"tools[{index}]": value for index, value in enumerate(listed)} | defined
+    check_tool_count(len(values))
     tools = {
         field: _read(value, field) for field, value in values.items() if not toolbox.leave_out_if_hosted(value, field)
     }

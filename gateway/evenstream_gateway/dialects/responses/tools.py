@@ -13,7 +13,7 @@ from evenstream.v1 import inference_pb2 as pb
 from evenstream_gateway.http.body import mend_surrogates
 from evenstream_gateway.http.validation import Items, Label, Shape, at_most, by_type, unchecked
 from evenstream_gateway.translate import mistakes
-from evenstream_gateway.translate.tools import MODES, Toolbox, ToolLayout
+from evenstream_gateway.translate.tools import MODES, Toolbox, ToolLayout, check_tool_count
 
 RENAMES = {r"(tools\[\d+\])\.text_input(\.(lark|regex))?": r"\1.format.definition", r"tool_choice\.mode": "tool_choice"}
 
@@ -101,6 +101,7 @@ class FlatTools(Toolbox):
     def __init__(self, values: Mapping[str, object], choice: Choice = "auto") -> None:
         """`values` are by field. Tools that `choice` does not allow are not shown."""
         super().__init__()
+        check_tool_count(len(values))
         self.callees: dict[str, Callee] = {}
         self.echo: list[AnyTool] = []
         self._allowed = {str(one.get("name")) for one in choice.tools} if isinstance(choice, AllowedTools) else None
@@ -128,8 +129,7 @@ class FlatTools(Toolbox):
         return namespace
 
     def _take_member(self, value: object, field: str, namespace: str | None) -> FunctionTool | TextTool:
-        if len(self.callees) >= MAX_TOOLS:
-            raise BadRequest(f"tools has over {MAX_TOOLS} tools in all, the limit.", field="tools")
+        check_tool_count(len(self.callees) + 1)
         member = _read_member(value, field)
         tool = member.translate(field)
         tool.name = flat_name(namespace, member.name)
