@@ -102,6 +102,8 @@ class AttentionTask {
     }
 
     void run() {
+        for (int head = 0; head < num_heads && !group.steps.empty(); head++)
+            prefetcher(keys, group.steps[0].cells, head).finish();
         begin();
         for (size_t i = 0; i < group.steps.size(); i++) {
             const auto &step = group.steps[i], &next = group.steps[std::min(i + 1, group.steps.size() - 1)];
