@@ -49,7 +49,8 @@ class Hook:
     def __del__(self) -> None:
         self._library.call("context_free", self._handle)
 
-    def add_to(self, params: llama_cpp.llama_context_params) -> None:
+    def add_to(self, params: Any) -> None:
+        """Takes a `llama_context_params`, whose declared types are not those of its fields."""
         params.cb_eval = ctypes.cast(self._library.handle.evenstream_visit, type(params.cb_eval))
         params.cb_eval_user_data = self._handle
 
