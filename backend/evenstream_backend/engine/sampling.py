@@ -85,15 +85,15 @@ class Sampler:
 
     def _floor(self, logits: Logits, best: float) -> float:
         """A logit below which `min_p` and `top_k` keep nothing."""
-        options, floor = self._options, -math.inf
+        options = self._options
         if options.min_p > 0:
-            floor = best + options.temperature * math.log(options.min_p)
+            return best + options.temperature * math.log(options.min_p)
         if options.top_k is not None and options.top_k < logits.size:
             # The kth best of the blocks' bests is no better than the kth best of all, and far quicker to find.
             bests = np.maximum.reduceat(logits, _block_starts(logits.size))
             ranked = bests if options.top_k <= bests.size else logits
-            floor = max(floor, float(np.partition(ranked, -options.top_k)[-options.top_k]), _LEAST_LOGIT)
-        return floor
+            return max(float(np.partition(ranked, -options.top_k)[-options.top_k]), _LEAST_LOGIT)
+        return -math.inf
 
     def _weights(self, logits: Logits, best: np.float32) -> NDArray[np.float32]:
         """In place. The likeliest token gets 1."""

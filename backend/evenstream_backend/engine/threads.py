@@ -49,7 +49,7 @@ class ThreadTuner:
 
     @property
     def is_trying(self) -> bool:
-        return self._trying is not None and not self._crowded
+        return self._trying is not None
 
     def look_around(self, *, was_idle: bool) -> None:
         """Call before each pass. It asks the system only after a rest or a slow pass, and while the host is crowded."""
@@ -58,6 +58,7 @@ class ThreadTuner:
             self._crowded = crowded_count(self._counts[0], self._spare_cores(1 if was_idle else self.count))
             if self._crowded:
                 self._recent.clear()
+                self._trying, self._trial = None, []
 
     def observe(self, slowness: float) -> None:
         """`slowness` is a pass's time as a multiple of what such a pass took at start-up."""

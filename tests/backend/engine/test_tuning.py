@@ -1,4 +1,5 @@
 from collections import Counter
+from random import Random
 
 import pytest
 
@@ -77,6 +78,19 @@ def test_a_crowd_that_comes_during_a_stream_costs_one_slow_pass():
     tuner.observe(40)
     tuner.look_around(was_idle=False)
     assert tuner.count == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_crowds_may_come_and_go_in_the_middle_of_trials(seed):
+    random, spare = Random(seed), [4]
+    tuner = ThreadTuner([4, 3, 2], lambda own: spare[0])
+    for _ in range(5000):
+        spare[0] = 0 if random.random() < 0.05 else 4
+        tuner.look_around(was_idle=random.random() < 0.01)
+        tuner.observe(random.choice([1, 1, 1, 30]))
+    spare[0] = 4
+    tuner.look_around(was_idle=True)
+    assert counts_used(tuner, {4: 1, 3: 1.3, 2: 2}, 3000)[4] > 2500
 
 
 def test_a_fixed_thread_count_ignores_the_crowd():

@@ -1,7 +1,12 @@
 // The thin layer over the instruction set. Everything else is written once, for vectors of LANES 32-bit lanes.
 #pragma once
 
+// GCC 12 warns of its own AVX-512 header, which leaves unused operands undefined on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #include <cstdint>
 #include <cstring>
