@@ -150,7 +150,6 @@ size_t evenstream_take_weights(int num_threads) {
 }
 
 void* evenstream_context_new() { return new Context; }
-void evenstream_context_free(void* context) { delete (Context*)context; }
 void evenstream_context_watch(void* context, const llama_memory_i* memory) { ((Context*)context)->watch(memory); }
 
 void evenstream_context_count(const void* context, int counts[3]) {

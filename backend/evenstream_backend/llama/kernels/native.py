@@ -40,14 +40,14 @@ class Library:
 
 
 class Hook:
-    """Claims the attention and the thin products of one context. It must outlive that context."""
+    """Claims the attention and the thin products of one context.
+
+    Its small native half is never freed, since llama.cpp may call it for longer than Python keeps this object.
+    """
 
     def __init__(self, library: Library) -> None:
         self._library = library
         self._handle: int = library.call("context_new")
-
-    def __del__(self) -> None:
-        self._library.call("context_free", self._handle)
 
     def add_to(self, params: Any) -> None:
         """Takes a `llama_context_params`, whose declared types are not those of its fields."""

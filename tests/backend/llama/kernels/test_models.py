@@ -1,6 +1,7 @@
 """Whole random-weight models on our kernels: close to llama.cpp's, and the same bits in any company."""
 
 import contextlib
+import gc
 import re
 
 import gguf
@@ -139,6 +140,15 @@ def test_logits_are_the_same_bits_in_any_batch_and_any_place_in_the_pool(model):
         context.set_aborting(False)
         rows.append(logits_of(context, 0, PROMPT[105:], Feed(2, TOKENS[:3])))
     assert np.array_equal(np.concatenate(rows), expected)
+
+
+def test_a_context_runs_on_after_python_has_dropped_its_weights(tmp_path):
+    path = write_model(tmp_path / "m.gguf", "llama", ["Q8_0"])
+    with opened(path) as (_, context):
+        expected = logits_of(context, 0, PROMPT)
+    orphan = LlamaContext(Weights(path), ContextOptions(1, 400, 256, 256, 1, True, pool_tokens=512))
+    gc.collect()
+    assert np.array_equal(logits_of(orphan, 0, PROMPT), expected)
 
 
 def test_a_format_that_we_lack_keeps_llama_cpps_repacking(tmp_path, caplog):
