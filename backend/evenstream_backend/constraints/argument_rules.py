@@ -1,4 +1,4 @@
-"""Lark rules for one tool's arguments, in each of the three syntaxes.
+"""Lark rules for one tool's arguments, in each syntax.
 
 llguidance's own JSON grammar has its properties in one order. A model that began with a later argument could then not
 go back, and would leave the earlier ones out in silence. So these rules take an object's members in any order.
@@ -19,17 +19,18 @@ from evenstream_backend.constraints.grammar.rules import FREE_LAYOUT
 from evenstream_backend.constraints.schema import Schema
 from evenstream_backend.constraints.text_input import ANY_TEXT, TextGrammar
 from evenstream_backend.constraints.tools import Branch, CheckedTool, branches, limits, standalone, text_regex
-from evenstream_backend.output.calls import PYTHON_LITERALS, Signature
-from evenstream_backend.output.formats import Quoted, Tagged
+from evenstream_backend.output.calls import PYTHON_LITERALS, Shape, Signature
+from evenstream_backend.output.formats import Nested, Pythonic, Quoted, Tagged, ToolFormat
 
 Spell = Callable[[str], str]
 
-GAP = "/[ \\t\\n]{1,12}/?"
+GAP = "/[ \\t\\n]{1,32}/?"
 # The lexer is greedy, so rules that may stand in for llguidance's JSON must cut text into the same lexemes.
 _COMMA, _COLON = (f"/{FREE_LAYOUT[name]}/" for name in ("item_separator", "key_separator"))
 _SYMBOLS = {"\n": GAP, ",\n": _COMMA, ":\n": _COLON, "$any": "/[A-Za-z0-9_]{1,40}/", "«": "(", "»": ")?"}
 _BARE_KEY = r'[^<>":,{}\[\]\n]+'
 _MAX_UNORDERED_DEPTH = 16
+_MAX_SHAPES = 4096
 _MAX_TRACKED_KEYS = 64
 """llguidance gives a rule one parameter of this many bits."""
 
@@ -47,7 +48,7 @@ class RuleBook:
 
     def pattern(self, pattern: str) -> str:
         parts = re.split(r"([,:]?\n|\$any|«|»)", pattern)
-        return " ".join(_SYMBOLS.get(part) or self.spell(part) for part in parts if part)
+        return " ".join(_SYMBOLS.get(part) or self.spell(part.replace("↵", "\n")) for part in parts if part)
 
     def define(self, body: str, *, terminal: bool = False) -> str:
         """Tools share most of their types, and each distinct one costs the lexer more."""
@@ -71,6 +72,7 @@ class _Syntax:
     _separator = '","'
     _colon = '":"'
     _braces = '"{"', '"}"'
+    _brackets = '"["', '"]"'
 
     def __init__(self, tool: CheckedTool, book: RuleBook) -> None:
         self._tool = tool
@@ -158,11 +160,15 @@ class _Syntax:
 
     def _array(self, branch: Branch) -> str:
         least, most = branch.get("minItems", 0), branch.get("maxItems")
+        start, end = self._brackets
         if most == 0 or branch.get("items") is False:
-            return '"[" "]"'
-        item = self._value(branch.get("items", True))
+            return f"{start} {end}"
+        item = self._item(self._value(branch.get("items", True)))
         more = "" if most == 1 else f"({self._separator} {item}){{{max(least - 1, 0)},{most - 1 if most else ''}}}"
-        return f'"[" {self._gap} ({item} {more} {self._gap}){"" if least else "?"} "]"'
+        return f"{start} {self._gap} ({item} {more} {self._gap}){'' if least else '?'} {end}"
+
+    def _item(self, value: str) -> str:
+        return value
 
     def _braced(self, members: str) -> str:
         return f"{self._braces[0]} {self._gap} {members} {self._gap} {self._braces[1]}"
@@ -185,13 +191,13 @@ class _Syntax:
     def _text(self, text: TextGrammar) -> str:
         return text.as_json_string()
 
-    def _bare(self, text: Branch | TextGrammar, end: str) -> str:
-        """A string with no escapes, and the `end` that closes it."""
+    def _bare(self, text: Branch | TextGrammar, end: str, barred: str = "") -> str:
+        """A string with no escapes, and the `end` that closes it. It does not match the regex `barred`."""
         # The lexer is greedy, so the text of the end, up to its first special token, must be part of the lexeme.
         lead, *rest = re.split(r"(?=<\[\d+]>)", self._book.spell(end), maxsplit=1)
         if isinstance(text, TextGrammar):
             return " ".join([self._book.define(text.before(end, lead)), *rest])
-        body = f"({text_regex(text)} & ~({ANY_TEXT} {literal(end)} {ANY_TEXT})) {lead}"
+        body = f"({text_regex(text)} & ~({_holding(end)}){barred and f' & ~({barred})'}) {lead}"
         return " ".join([self._book.define(body, terminal=True), *rest])
 
     def _refusal(self, fix: str) -> BadRequest:
@@ -245,6 +251,7 @@ class TaggedRules(_Syntax):
     def __init__(self, tool: CheckedTool, book: RuleBook, syntax: Tagged) -> None:
         super().__init__(tool, book)
         self._before, self._between, self._after = syntax.parts
+        self._verbatim = syntax.verbatim
         self._nested = JsonRules(tool, book)
 
     def signature(self) -> Signature:
@@ -262,9 +269,8 @@ class TaggedRules(_Syntax):
     def _branch(self, branch: Branch) -> str:
         if branch["type"] == "string":
             return self._text(branch)
-        listed = branch.get("enum", {"null": [None], "boolean": [True, False]}.get(branch["type"], ()))
-        python = [literal(word) for word, text in PYTHON_LITERALS.items() if text in map(json.dumps, listed)]
-        return f"({' | '.join([self._nested._value(branch), *python])}) {self._book.spell(self._after)}"
+        spellings = [self._nested._value(branch), *_python_words(branch)]
+        return f"({' | '.join(spellings)}) {self._book.spell(self._after)}"
 
     def _json(self, schema: Schema) -> str:
         return f"{super()._json(schema)} {self._book.spell(self._after)}"
@@ -275,7 +281,133 @@ class TaggedRules(_Syntax):
         return f"{self._book.pattern(self._before)} {key} {between} {value}"
 
     def _text(self, text: Branch | TextGrammar) -> str:
-        return self._bare(text, self._after)
+        if self._verbatim is None:
+            return self._bare(text, self._after)
+        start, end = self._verbatim
+        wrapped = f"{literal(start)} {self._bare(text, end)} {self._book.spell(self._after)}"
+        return f"({self._bare(text, self._after, barred=f'{literal(start)} {ANY_TEXT}')} | {wrapped})"
+
+
+class PythonValues(_Syntax):
+    _gap, _separator, _colon = GAP, _COMMA, _COLON
+
+    def _branch(self, branch: Branch) -> str:
+        spellings = [super()._branch(branch), *_python_words(branch)]
+        if branch["type"] == "string":
+            # Bounds hold for the text as it is read, so a string that has any must do without escapes in these quotes.
+            body = f"({text_regex(branch)} & /[^'\\\\]*/)" if limits(branch) else r"/([^'\\]|\\[^\n])*/"
+            spellings.append(self._book.define(f'"\'" {body} "\'"', terminal=True))
+        return " | ".join(spellings)
+
+    def _key(self, key: str) -> str:
+        return self._book.define(
+            f"{literal(json.dumps(key, ensure_ascii=False))} | {literal(repr(key))}", terminal=True
+        )
+
+    def _any_key(self) -> str:
+        return r"""/"[^"\\\x00-\x1f]*"|'[^'\\\x00-\x1f]*'/"""
+
+
+class PythonicRules(_Syntax):
+    _gap, _separator, _colon = GAP, _COMMA, '"="'
+    _braces = "", ""
+    _KEYWORD = r"[\w.$-]+"
+
+    def __init__(self, tool: CheckedTool, book: RuleBook) -> None:
+        super().__init__(tool, book)
+        self._nested = PythonValues(tool, book)
+
+    def _value(self, schema: Schema) -> str:
+        return self._nested._value(schema)
+
+    def _any_key(self) -> str:
+        return "/[A-Za-z0-9_.$-]+/"
+
+    def _can_write(self, key: str) -> bool:
+        return bool(re.fullmatch(self._KEYWORD, key))
+
+
+class NestedRules(_Syntax):
+    """A value's rule includes the start of its closing tag."""
+
+    _separator = ""
+    _braces = _brackets = "", ""
+
+    def __init__(self, tool: CheckedTool, book: RuleBook, syntax: Nested) -> None:
+        super().__init__(tool, book)
+        self._prefix = syntax.prefix
+        self._opening, self._closing = (book.spell(syntax.prefix + start) for start in ("<", "</"))
+        self._shapes: dict[str, Shape] = {}
+
+    def signature(self) -> Signature:
+        return Signature(shape=self._shape([self._tool.schema]))
+
+    def _shape(self, schemas: list[Schema]) -> Shape:
+        """Of a value that fits any of the schemas."""
+        check_cancelled()
+        known = "".join(sorted({json.dumps(schema) for schema in schemas}))
+        if known not in self._shapes:
+            if len(self._shapes) > _MAX_SHAPES:
+                raise self._refusal("make it smaller")
+            found = [branch for schema in schemas for branch in self._branches(schema) or ()]
+            shape = self._shapes[known] = Shape(frozenset(branch["type"] for branch in found))
+            objects = [branch for branch in found if branch["type"] == "object"]
+            for key in {key for branch in objects for key in _properties(branch)}:
+                shape.members[key] = self._shape([_properties(b).get(key, _other_properties(b)) for b in objects])
+            shape.others = self._shape([_other_properties(branch) for branch in objects])
+            shape.items = self._shape([branch.get("items", True) for branch in found if branch["type"] == "array"])
+        return self._shapes[known]
+
+    def _branches(self, schema: Schema) -> list[Branch] | None:
+        """A member called `item` could not be told from an array."""
+        found = super()._branches(schema) or []
+        is_ambiguous = any(b["type"] == "array" for b in found) and any("item" in _properties(b) for b in found)
+        return None if is_ambiguous else found
+
+    def _branch(self, branch: Branch) -> str:
+        if branch["type"] == "string":
+            return self._text(branch)
+        return f"{super()._branch(branch)} {self._closing}" if self._is_simple(branch) else self._json(branch)
+
+    def _json(self, schema: Schema) -> str:
+        return f"{super()._json(schema)} {self._closing}"
+
+    def _any_key(self) -> str:
+        return f'/{_BARE_KEY}/ & ~("/" {ANY_TEXT})'
+
+    def _can_write(self, key: str) -> bool:
+        return super()._can_write(key) and not key.startswith("/")
+
+    def _member(self, key: str, value: str) -> str:
+        return f'{self._opening} {key} ">" {value} {key} ">"'
+
+    def _item(self, value: str) -> str:
+        return self._member(literal("item"), value)
+
+    def _text(self, text: Branch | TextGrammar) -> str:
+        return self._bare(text, self._prefix + "</", barred=_holding(self._prefix))
+
+
+def rules_for(form: ToolFormat, tool: CheckedTool, book: RuleBook) -> _Syntax:
+    match form.arguments:
+        case Tagged() as tagged:
+            return TaggedRules(tool, book, tagged)
+        case Quoted() as quoted:
+            return QuotedRules(tool, book, quoted)
+        case Nested() as nested:
+            return NestedRules(tool, book, nested)
+        case Pythonic():
+            return PythonicRules(tool, book)
+    return JsonRules(tool, book)
+
+
+def _holding(text: str) -> str:
+    return f"{ANY_TEXT} {literal(text)} {ANY_TEXT}"
+
+
+def _python_words(branch: Branch) -> list[str]:
+    listed = branch.get("enum", {"null": [None], "boolean": [True, False]}.get(branch["type"], ()))
+    return [literal(word) for word, text in PYTHON_LITERALS.items() if text in map(json.dumps, listed)]
 
 
 def _properties(branch: Branch) -> dict[str, Any]:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evenstream_backend.constraints.argument_rules import GAP, JsonRules, QuotedRules, RuleBook, Spell, TaggedRules
+from evenstream_backend.constraints.argument_rules import GAP, RuleBook, Spell, rules_for
 from evenstream_backend.constraints.grammar.lexicon import literal
 from evenstream_backend.constraints.schema import is_plain
 from evenstream_backend.constraints.tools import CheckedTool
 from evenstream_backend.output.calls import Signature
-from evenstream_backend.output.formats import Quoted, Tagged, ToolFormat
+from evenstream_backend.output.formats import ToolFormat
 
 __all__ = ["GAP", "CallGrammar", "Spell", "call_grammar"]
 
@@ -43,11 +43,14 @@ def call_grammar(
         middle.removeprefix(quote),
         form.after_trigger.removesuffix(quote),
     )
+    # The lexer is greedy, so a trigger that also addresses others must be one lexeme with the name.
+    lead, head, after_trigger = (head, "", "") if form.name_end else (quote, head, after_trigger)
     calls: list[str] = []
     signatures: dict[str, Signature] = {}
     for tool in tools:
-        writer = _writer(form, tool, book)
-        calls.append(f"{literal(quote + tool.name + quote)} {pattern(middle)} {book.define(writer.arguments())}")
+        writer = rules_for(form, tool, book)
+        lead_in = f" {literal(tool.name)} ".join(map(pattern, middle.split("$same")))
+        calls.append(f"{literal(lead + tool.name + quote)} {lead_in} {book.define(writer.arguments())}")
         signatures[tool.name] = writer.signature()
 
     more = f"({pattern(form.between + head)} call)*" if parallel and form.between is not None else ""
@@ -63,9 +66,3 @@ def call_grammar(
         field=tools[0].field if len(tools) == 1 else "tools",
         is_plain=book.num_chars <= _MAX_PLAIN_RULE_CHARS and all(not t.text and is_plain(t.schema) for t in tools),
     )
-
-
-def _writer(form: ToolFormat, tool: CheckedTool, book: RuleBook) -> JsonRules | QuotedRules | TaggedRules:
-    if isinstance(form.arguments, Tagged):
-        return TaggedRules(tool, book, form.arguments)
-    return QuotedRules(tool, book, form.arguments) if isinstance(form.arguments, Quoted) else JsonRules(tool, book)

@@ -55,7 +55,8 @@ class OutputPlanner:
         budget = renderer.reasoning_budget(chat)
         has_tools = bool(chat.tools) and chat.tool_mode is not ToolMode.NONE
         must_call = has_tools and chat.tool_mode is ToolMode.REQUIRED
-        plan = OutputPlan(Layout(stops=request.stops, drops_first_space=self._vocabulary.adds_space_prefix))
+        form = renderer.habits.tool_format
+        plan = OutputPlan(Layout(request.stops, self._vocabulary.adds_space_prefix, answer_open=form.answer_open))
         if reasoning := renderer.habits.reasoning_format:
             plan = self._with_reasoning(plan, reasoning, rendered, budget)
         written = ""
@@ -63,7 +64,6 @@ class OutputPlanner:
             plan, written = _continued(plan, chat, must_call=must_call)
         calls = None
         if has_tools:
-            form = renderer.habits.tool_format
             calls = self._call_grammar(form, chat.tools, chat.named_tool, chat.parallel_tool_calls)
             plan = self._with_tools(plan, form, calls)
 
@@ -78,9 +78,9 @@ class OutputPlanner:
     def _with_reasoning(self, plan: OutputPlan, form: ReasoningFormat, rendered: str, budget: int | None) -> OutputPlan:
         ending = rendered.rstrip()
         is_open, is_closed = ending.endswith(form.open), ending.endswith(form.answer_open or form.close)
-        if ending.endswith(form.answer_open):
-            form = replace(form, answer_open="")
         layout = replace(plan.layout, reasoning=form, starts_reasoning=is_open, may_reason=not (is_open or is_closed))
+        if not ending.endswith(form.answer_open):
+            layout = replace(layout, answer_open=form.answer_open)
         closing_tokens = self._vocabulary.tokenize(form.close, parse_special=True)
         end_ids = sorted(self._vocabulary.end_ids)
         reasoning = ReasoningRules(budget, closing_tokens, self._close_overruns[form.close], end_ids)
@@ -90,7 +90,7 @@ class OutputPlanner:
         rules = replace(
             plan.rules or self._no_rules,
             trigger=form.trigger,
-            trigger_overruns=self._trigger_overruns[form],
+            trigger_overruns=None if form.name_end else self._trigger_overruns[form],
             calls_in_reasoning=form.ends_reasoning,
         )
         return OutputPlan(replace(plan.layout, tools=form, signatures=calls.signatures), rules, calls.unenforced)
@@ -102,8 +102,8 @@ class OutputPlanner:
         assert request.response_format
         field, closes = f"response_format.{request.response_format.kind}", request.response_format.close_on_overflow
         answer, tokens = answer_rule(request.response_format), self._compiler.lexicon.tokenize(written)
-        calls, reasoning = None if written else calls, plan.layout.reasoning
-        lead_in = self._compiler.spell(reasoning.answer_open) if reasoning and not written else '""'
+        calls = None if written else calls
+        lead_in = self._compiler.spell("" if written else plan.layout.answer_open)
         rules = replace(plan.rules or self._no_rules, is_guarded=True, closes=closes, written=tokens)
         is_plain = answer.is_plain and (calls is None or calls.is_plain) and len(tokens) <= _MAX_PLAIN_WRITTEN_TOKENS
         plan = self._with_answer(
@@ -122,7 +122,7 @@ class OutputPlanner:
     ) -> OutputPlan:
         layout, reasoning = plan.layout, plan.layout.reasoning
         # Models set their answer off from their reasoning with blank lines, which the parser drops.
-        gap = GAP if reasoning and not reasoning.answer_open else ""
+        gap = GAP if reasoning and not layout.answer_open else ""
 
         def compiled(start: str) -> Grammar | Source:
             return self._compile(Source(f"start: {gap} ({start})\n{definitions}", field), is_plain=is_plain)

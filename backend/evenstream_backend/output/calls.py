@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from evenstream_backend.output.formats import Json, Quoted, Tagged, ToolFormat, words
+from evenstream_backend.output.formats import Json, Nested, Pythonic, Quoted, Tagged, ToolFormat, words
 from evenstream_backend.output.pieces import CallPiece
 from evenstream_backend.output.scanner import Scanner
 
@@ -18,6 +18,9 @@ _Step = Generator[None, None, _T]
 
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 """Many templates print these with Python's `str`, so their models write them so too."""
+
+_PYTHON_ESCAPES = {"\\" + letter: char for letter, char in zip("'\"\\nrt", "'\"\\\n\r\t", strict=True)}
+"""Any other backslash is only itself."""
 
 _TYPE_NAMES = {
     str: "string",
@@ -35,12 +38,24 @@ def json_type(value: object) -> str:
     return _TYPE_NAMES[type(value)]
 
 
+@dataclass(eq=False)
+class Shape:
+    """The JSON types that a value may have, and those of its parts. It may be a part of itself."""
+
+    types: frozenset[str]
+    members: dict[str, "Shape"] = field(default_factory=dict)
+    others: "Shape | None" = None
+    items: "Shape | None" = None
+
+
 @dataclass(frozen=True)
 class Signature:
     """The JSON types that each of a tool's arguments may have. A bare value does not show its own."""
 
     types: Mapping[str, frozenset[str]] = field(default_factory=dict)
     other_types: frozenset[str] = JSON_TYPES
+    shape: Shape | None = None
+    """Of all the arguments, where values within values are bare too."""
 
 
 class CallReader:
@@ -82,6 +97,12 @@ class CallReader:
                     yield from self._skip(tail)
                 case Tagged() as tagged:
                     yield from self._read_tagged(tagged, words(tail)[0], self._signatures[name])
+                    self.is_whole = True
+                case Pythonic():
+                    yield from self._read_keywords()
+                    self.is_whole = True
+                case Nested(prefix):
+                    yield from self._read_elements(prefix, self._signatures[name].shape)
                     self.is_whole = True
             lead_in = self._form.between or ""
             self._index += 1
@@ -127,7 +148,12 @@ class CallReader:
             if between.endswith("\n"):
                 yield from self._read_until("\n")
             self._emit(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
-            yield from self._read_bare_value(after, signature.types.get(key, signature.other_types))
+            types = signature.types.get(key, signature.other_types)
+            if syntax.verbatim and "string" in types and (yield from self._take(syntax.verbatim[0])):
+                yield from self._read_string(syntax.verbatim[1])
+                yield from self._read_until(after)
+            else:
+                yield from self._read_bare_value(after, types)
             comma = ", "
         self._emit("}")
 
@@ -165,10 +191,82 @@ class CallReader:
                 closers.pop()
             wants_key = mark in "{," and closers[-1] == "}"
 
+    def _read_keywords(self) -> _Step[None]:
+        self._emit("{")
+        mark, comma = ",", ""
+        while mark == ",":
+            key: list[str] = []
+            if (yield from self._read_until(*"=)", take=key.append)) == ")":
+                break
+            self._emit(f"{comma}{json.dumps(''.join(key).strip(), ensure_ascii=False)}: ")
+            mark, comma = (yield from self._read_python_value()), ", "
+        self._emit("}")
+
+    def _read_python_value(self) -> _Step[str]:
+        """Gives the comma or the parenthesis after it."""
+        depth = 0
+        while True:
+            mark = yield from self._read_until(*"'\"{}[],)", *PYTHON_LITERALS, take=self._emit)
+            if mark == "'":
+                yield from self._read_python_string()
+            elif mark == '"':
+                yield from self._read_json_string()
+            elif mark in ",)" and not depth:
+                return mark
+            else:
+                self._emit(PYTHON_LITERALS.get(mark, mark))
+                depth += (mark in "{[") - (mark in "}]")
+
+    def _read_python_string(self) -> _Step[None]:
+        self._emit('"')
+        while (mark := (yield from self._read_until("'", *_PYTHON_ESCAPES, take=self._emit_text))) != "'":
+            self._emit_text(_PYTHON_ESCAPES[mark])
+        self._emit('"')
+
+    def _read_elements(self, prefix: str, arguments: Shape | None) -> _Step[None]:
+        """With a stack of its own, since the model chooses the depth."""
+        self._emit("{")
+        around, comma = [(arguments, "}")], ""
+        while around:
+            parent, closer = around[-1]
+            yield from self._read_until(prefix + "<")
+            key = yield from self._collect_until(">")
+            if key.startswith("/"):
+                self._emit(around.pop()[1])
+                comma = ", "
+                continue
+            shape = parent and (parent.items if closer == "]" else parent.members.get(key, parent.others))
+            types = shape.types if shape else JSON_TYPES
+            self._emit(comma if closer == "]" else f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
+            is_empty = yield from self._comes(prefix + "</")
+            if (
+                types & {"array", "object"}
+                and (yield from self._comes(prefix))
+                and not (is_empty and "string" in types)
+            ):
+                is_array = "array" in types and ("object" not in types or (yield from self._comes(prefix + "<item>")))
+                self._emit("[" if is_array else "{")
+                around.append((shape, "]" if is_array else "}"))
+                comma = ""
+            else:
+                yield from self._read_bare_value(prefix + "</", types)
+                yield from self._read_until(">")
+                comma = ", "
+
     def _read_string(self, end: str) -> _Step[None]:
         self._emit('"')
-        yield from self._read_until(end, take=lambda text: self._emit(json.dumps(text, ensure_ascii=False)[1:-1]))
+        yield from self._read_until(end, take=self._emit_text)
         self._emit('"')
+
+    def _comes(self, text: str) -> _Step[bool]:
+        while text.startswith(self._text) and self._text != text:
+            yield
+        return self._text.startswith(text)
+
+    def _take(self, text: str) -> _Step[bool]:
+        if comes := (yield from self._comes(text)):
+            self._text = self._text.removeprefix(text)
+        return comes
 
     def _skip(self, pattern: str) -> _Step[None]:
         for word in words(self._form.loosen(pattern)):
@@ -189,6 +287,9 @@ class CallReader:
             if marker:
                 return marker
             yield
+
+    def _emit_text(self, text: str) -> None:
+        self._emit(json.dumps(text, ensure_ascii=False)[1:-1])
 
     def _emit(self, arguments: str) -> None:
         if not arguments:

@@ -1,12 +1,14 @@
 # ruff: noqa: RUF001 (DeepSeek and others spell their markers with full-width bars)
 """The model families that we know. `output.formats` explains the patterns."""
 
-from evenstream_backend.output.formats import Quoted, ReasoningFormat, Tagged, ToolFormat
+from evenstream_backend.output.formats import Nested, Pythonic, Quoted, ReasoningFormat, Tagged, ToolFormat
 
 _JSON_CALL = '{"name": "$name", "arguments": $arguments}'
 _JSON_CALL_WITH_ID = '{"name": "$name", "arguments": $arguments«, "id": "$any"»}'
 _DSML_CALL = '<｜DSML｜invoke name="$name">\n$arguments\n</｜DSML｜invoke>'
 _DSML_ARGUMENTS = Tagged('<｜DSML｜parameter name="$key" string="$any">$value</｜DSML｜parameter>')
+_MINIMAX = "]<]minimax[>["
+_GIGACHAT_3_ROLE = "<|message_sep|>↵↵function call<|role_sep|>↵"
 
 GENERIC = ToolFormat("generic", f"<tool_call>{_JSON_CALL}</tool_call>")
 """For a template that writes no calls. The prompt teaches it to the model."""
@@ -101,6 +103,37 @@ TOOL_FORMATS = (
         after="\n</minimax:tool_call>",
     ),
     ToolFormat(
+        "minimax-m3",
+        f'{_MINIMAX}<invoke name="$name">$arguments{_MINIMAX}</invoke>',
+        Nested(_MINIMAX),
+        before=f"{_MINIMAX}<tool_call>\n",
+        after=f"\n{_MINIMAX}</tool_call>",
+    ),
+    ToolFormat(
+        "lfm",
+        "$name($arguments)",
+        Pythonic(),
+        before="<|tool_call_start|>[\n",
+        between=",\n",
+        after="\n]<|tool_call_end|>",
+        signs=("<|tool_list_start|>", '"List of tools: ["'),
+    ),
+    ToolFormat(
+        "muse",
+        ' to=$name<|message|><atem:function_calls>\n<atem:invoke name="$same">\n$arguments\n'
+        "</atem:invoke>\n</atem:function_calls>",
+        Tagged('<atem:parameter name="$key">$value</atem:parameter>'),
+        between="<|eom|><|start|>assistant",
+        name_end="<|message|>",
+    ),
+    ToolFormat(
+        "command-r-plus",
+        '{"tool_name": "$name", "parameters": $arguments}',
+        before="\nAction:\n```json\n[\n",
+        between=",\n",
+        after="\n]\n```\n",
+    ),
+    ToolFormat(
         "command-r",
         '{"tool_call_id": "$any", "tool_name": "$name", "parameters": $arguments}',
         before="<|START_ACTION|>[\n",
@@ -119,13 +152,19 @@ TOOL_FORMATS = (
         "<|tool_call:begin|>$any<|tool_call:name|>$name<|tool_call:args|>$arguments<|tool_call:end|>",
         before="<|tool_calls|>",
     ),
-    ToolFormat("minicpm", '<function name="$name">$arguments</function>', Tagged('<param name="$key">$value</param>')),
+    ToolFormat(
+        "minicpm",
+        '<function name="$name">$arguments</function>',
+        Tagged('<param name="$key">$value</param>', verbatim=("<![CDATA[", "]]>")),
+    ),
     ToolFormat("apertus", '{"$name": $arguments}', before="<|tools_prefix|>[", between=", ", after="]<|tools_suffix|>"),
     ToolFormat("apriel", _JSON_CALL_WITH_ID, before="<tool_calls>[", between=", ", after="]</tool_calls>\n"),
     ToolFormat("nemotron", _JSON_CALL, before="<TOOLCALL>[", between=", ", after="]</TOOLCALL>\n"),
     ToolFormat("firefunction", _JSON_CALL, before="functools[", between=", ", after="]", marker="functools["),
     ToolFormat("gigachat", f"<|function_call|>{_JSON_CALL}", between=None),
+    ToolFormat("gigachat-3", _GIGACHAT_3_ROLE + _JSON_CALL, between=None, marker=_GIGACHAT_3_ROLE),
     ToolFormat("functionary", "<function=$name>$arguments</function>"),
+    ToolFormat("functionary-3.2", ">>>$name↵$arguments", between="", name_end="\n", answer_open=">>>all\n"),
     ToolFormat(
         "llama-3",
         '{"name": "$name", "parameters": $arguments}',
@@ -143,6 +182,18 @@ REASONING_FORMATS = (
         answer_open="<|channel|>final<|message|>",
         framing=("<|channel|>commentary", "<|message|>", "<|end|><|start|>assistant"),
         reopenings=("<|channel|>analysis<|message|>",),
+        asides=tuple(
+            f"{channel}to={tool}"
+            for channel in ("", "<|channel|>analysis ")
+            for tool in ("python", "browser", "container")
+        ),
+    ),
+    ReasoningFormat(
+        " to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        answer_open=" to=user<|message|>",
+        framing=("<|message|>", "<|eom|><|start|>assistant"),
+        reopenings=("to=self<|message|>",),
     ),
     ReasoningFormat(
         "<|channel>thought",
@@ -164,7 +215,7 @@ REASONING_FORMATS = (
     ),
     ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),
     ReasoningFormat("<seed:think>", "</seed:think>"),
-    ReasoningFormat("<mm:think>", "</mm:think>"),
+    ReasoningFormat("<mm:think>", "</mm:think>", framing=("</mm:think>",)),
     ReasoningFormat("<think:opensource>", "</think:opensource>"),
     ReasoningFormat("[THINK]", "[/THINK]"),
     ReasoningFormat("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", framing=("[END FINAL RESPONSE]",)),

@@ -3,9 +3,11 @@
 A *pattern* is literal text with a few additions:
 
     $name, $arguments   the tool's name and its arguments
+    $same               the tool's name once more
     $key, $value        one argument's name and its value
     $any                a word that the model chooses and we discard, such as its own call id
     a newline           a little whitespace, or none; next to $value, exactly a newline
+    ↵                   exactly a newline, which may be part of a token with the text beside it
     «text»              text that may be left out
 """
 
@@ -22,11 +24,11 @@ _JSON_SPACE = re.compile(r"(?<=[:,]) |(?<={)|(?=})|(?<=\[)(?={)|^(?=])|^ ")
 
 def words(pattern: str) -> list[str]:
     """The texts that a match of `pattern` is sure to hold, in order."""
-    return re.sub(r"«[^»]*»|\$any", " ", pattern).split()
+    return re.sub(r"«[^»]*»|\$any|\$same|↵", " ", pattern).split()
 
 
 def _plain(pattern: str) -> str:
-    return OPTIONAL.sub("", pattern).replace("$any", "0")
+    return OPTIONAL.sub("", pattern).replace("$any", "0").replace("↵", "\n")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Tagged:
     """Arguments one after another, each in `pattern`. A string is bare, and any other value is JSON."""
 
     pattern: str
+    verbatim: tuple[str, str] | None = None
+    """What may stand around a string, which can then hold the closing tag."""
 
     @cached_property
     def parts(self) -> list[str]:
@@ -71,11 +75,32 @@ class Quoted:
 
 
 @dataclass(frozen=True)
+class Pythonic:
+    """Keyword arguments. A value is a literal of Python or of JSON."""
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        return ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+
+
+@dataclass(frozen=True)
+class Nested:
+    """Each value is an element named after its key, or `item` in an array. `prefix` stands before every tag."""
+
+    prefix: str
+
+    def write(self, value: Any) -> str:
+        if not isinstance(value, Mapping | list):
+            return value if isinstance(value, str) else json.dumps(value)
+        members = value.items() if isinstance(value, Mapping) else (("item", item) for item in value)
+        return "".join(f"{self.prefix}<{key}>{self.write(item)}{self.prefix}</{key}>" for key, item in members)
+
+
+@dataclass(frozen=True)
 class ToolFormat:
     name: str
     call: str
     """The pattern of one call."""
-    arguments: Json | Tagged | Quoted = Json()
+    arguments: Json | Tagged | Quoted | Pythonic | Nested = Json()
     before: str = ""
     """The pattern before the first call."""
     between: str | None = "\n"
@@ -92,6 +117,12 @@ class ToolFormat:
     """The model sometimes begins with the tag after it."""
     ends_reasoning: bool = False
     """The model sometimes calls without closing its reasoning first."""
+    name_end: str = ""
+    """The trigger also addresses others, so it counts only before a tool's name and this text."""
+    answer_open: str = ""
+    """What the model writes before an answer. Its prompt's own trigger is then left for it to write."""
+    signs: tuple[str, ...] = ()
+    """Texts that give away a template of the family which lists tools, but writes no calls."""
 
     @cached_property
     def parts(self) -> list[str]:
@@ -103,12 +134,12 @@ class ToolFormat:
         """The text that shows that calls have begun: their first tag, or else their first word."""
         first = words(self.before + self.parts[0])[0]
         tag = re.match(r"<.*?>|\[.*?]", first)
-        return self.marker or (tag.group() if tag else first.rstrip("."))
+        return _plain(self.marker) or (tag.group() if tag else first.rstrip("."))
 
     @cached_property
     def after_trigger(self) -> str:
         """The pattern from there to the first name."""
-        return (self.before + self.parts[0]).partition(self.trigger)[2]
+        return (self.before + self.parts[0]).partition(self.marker or self.trigger)[2]
 
     def loosen(self, pattern: str) -> str:
         """Where a call is itself JSON, lets a part of its pattern have any whitespace that JSON allows."""
@@ -120,7 +151,10 @@ class ToolFormat:
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         head, middle, tail = map(_plain, self.parts)
-        texts = (head + name + middle + self.arguments.write(arguments) + tail for name, arguments in calls)
+        texts = (
+            head + name + middle.replace("$same", name) + self.arguments.write(arguments) + tail
+            for name, arguments in calls
+        )
         return (_plain(self.before) + _plain(self.between or "\n").join(texts) + _plain(self.after)).strip()
 
 
@@ -134,3 +168,5 @@ class ReasoningFormat:
     """Further texts that are no part of the answer."""
     reopenings: tuple[str, ...] = ()
     """Texts that open a further block, even in mid-answer."""
+    asides: tuple[str, ...] = ()
+    """Texts that begin a message to a built-in tool, which nobody offered. It is passed on as reasoning."""

@@ -15,6 +15,8 @@ class Layout:
     stops: tuple[str, ...] = ()
     drops_first_space: bool = False
     """SentencePiece spells a turn's first word with a space that is no part of it."""
+    answer_open: str = ""
+    """What the model writes before an answer, though not before a call."""
     reasoning: ReasoningFormat | None = None
     may_reason: bool = False
     """The model may open a reasoning block."""
@@ -33,6 +35,8 @@ class Layout:
         form = self.tools
         if form is None:
             return []
+        if form.name_end:
+            return [form.trigger + name + form.name_end for name in self.signatures]
         triggers = [form.trigger, *form.aliases]
         if not form.bare:
             return triggers + self.shortcuts
@@ -49,9 +53,14 @@ class Layout:
     @property
     def framing(self) -> list[str]:
         """Texts around the answer that are no part of it."""
-        return (
-            [text for text in (self.reasoning.answer_open, *self.reasoning.framing) if text] if self.reasoning else []
-        )
+        return list(filter(None, (self.answer_open.lstrip(), *(self.reasoning.framing if self.reasoning else ()))))
+
+    def reasoning_openings(self, may_reason: bool) -> list[str]:
+        """A message that begins with one of these is reasoning."""
+        if self.reasoning is None:
+            return []
+        first = [self.reasoning.open.lstrip()] if may_reason else []
+        return [*first, *self.reopenings, *(() if self.is_bound else self.reasoning.asides)]
 
     @property
     def reopenings(self) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ class OutputParser:
         if layout.starts_reasoning:
             self._begin_reasoning()
             self._blank = "" if layout.continues else None
-        elif layout.continues or not (layout.reasoning or layout.tools):
+        elif layout.continues or not (layout.reasoning or layout.tools or layout.answer_open):
             self._begin_text()
 
     @property
@@ -123,7 +123,7 @@ class OutputParser:
         call = squeezed(text) if layout.tools and layout.tools.bare else text
         if opening := next(filter(call.startswith, layout.call_openings), None):
             return self._begin_calls(opening, call.removeprefix(opening), text if layout.is_bound else call)
-        openings = [*([layout.reasoning.open] if layout.reasoning and self.may_reason else []), *layout.reopenings]
+        openings = layout.reasoning_openings(self.may_reason)
         markers = [*openings, *layout.framing]
         if found := next(filter(text.startswith, markers), None):
             if found in openings:
@@ -189,6 +189,8 @@ class OutputParser:
             self._release_text(self._hold_blank(opening))
             return rest
         self.phase, self.run_on = Section.CALLS, opening if is_shortcut else rest.strip()
+        if form.name_end:
+            self.run_on = form.parts[0] + written.removeprefix(form.trigger)
         if held := self._stops.flush():
             self._out.append(Text(held))
         return form.trigger + written if is_shortcut else written

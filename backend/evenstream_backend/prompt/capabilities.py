@@ -135,7 +135,10 @@ def find_capabilities(template: ChatTemplate) -> TemplateCaps:
     found = next((shape for shape in shapes if keeps_calls(shape.calling(), _result())), None)
     shape = found or _CallShape()
     # Calls in a format that we cannot read would teach the model to write what we cannot read.
-    tool_format = _tool_format(trial.text(_USER, shape.calling(), _result(), tools=_TOOLS))
+    written = _tool_format(trial.text(_USER, shape.calling(), _result(), tools=_TOOLS))
+    tool_format = written or next(
+        (form for form in TOOL_FORMATS if any(s in template.source for s in form.signs)), None
+    )
     return TemplateCaps(
         text_content=trial.text_content,
         no_tools=trial.no_tools,
@@ -145,8 +148,8 @@ def find_capabilities(template: ChatTemplate) -> TemplateCaps:
         names=trial.keeps(_USER | {"name": "NameMark"}),
         effort=trial.text(_USER, **effort("low")) not in ("", trial.text(_USER, **effort("high"))),
         tools=tool_format is not None and "Describes." in trial.text(_USER, tools=_TOOLS),
-        calls=tool_format is not None,
-        results=tool_format is not None and keeps_calls(shape.calling(), _result("ResultMark")),
+        calls=written is not None,
+        results=tool_format is not None and keeps_calls(shape.calling() if written else _ANSWER, _result("ResultMark")),
         object_arguments=shape.object_arguments,
         empty_call_content=shape.empty_content,
         any_call_ids=keeps_calls(shape.calling(id_prefix="call_"), _result(call_id="call_0")),
@@ -179,8 +182,8 @@ def _call_regex(form: ToolFormat) -> str:
         if isinstance(arguments, Tagged)
         else arguments.write(_ARGUMENTS)
     )
-    text = (form.before + form.call).replace("$name", _NAME).replace("$arguments", written)
-    regex = re.escape("".join(text.split())).replace(re.escape("$any"), r"\w+")
+    text = (form.before + form.call).replace("$name", _NAME).replace("$same", _NAME).replace("$arguments", written)
+    regex = re.escape("".join(text.replace("↵", "").split())).replace(re.escape("$any"), r"\w+")
     return OPTIONAL.sub(lambda optional: f"(?:{optional.group()[1:-1]})?", regex)
 
 

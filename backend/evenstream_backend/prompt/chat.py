@@ -44,7 +44,11 @@ class ChatRenderer:
         if self._defaults.system and all(message.role != "system" for message in chat.messages):
             chat = replace(chat, messages=(Message("system", self._defaults.system), *chat.messages))
         try:
-            return self._render_unfinished(chat) if chat.continue_final_message else self._render(chat)
+            if chat.continue_final_message and chat.messages[-1].content:
+                return self._render_unfinished(chat)
+            text = self._render_unfinished(chat) if chat.continue_final_message else self._render(chat)
+            form = self.habits.tool_format
+            return text.removesuffix(form.trigger) if form.answer_open else text
         except BadRequest as error:
             raise BadRequest(error.message.replace(SEAL, ""), field=error.field, code=error.code) from error
 

@@ -32,7 +32,8 @@ def to_turns(
         turns = list(_one_call_a_turn(turns))
     if not habits.text_with_calls:
         turns = list(_text_apart_from_calls(turns, own_turn=habits.text_before_calls))
-    turns = list(_results_into_text(turns, only_orphans=habits.results))
+    if habits.calls or not habits.results:
+        turns = list(_results_into_text(turns, only_orphans=habits.results))
     if not habits.late_system or not habits.system:
         turns = _one_system(turns)
     if not habits.system:

@@ -13,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from evenstream.errors import BadRequest, Cancelled, StartupError
 from evenstream_backend.cancellation import check_cancelled
@@ -74,6 +75,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         self.filters["tojson"] = _to_json
         self.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+        self.globals["namespace"] = _namespace
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_time()
@@ -94,6 +99,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if isinstance(items, str | list | tuple) and isinstance(times, int):
                 _check_size(len(items) * times)
         return super().call_binop(context, operator, left, right)
+
+
+class _OwnList(list[Any]):
+    """A copy that only this rendering has, so the template may change it."""
+
+
+def _namespace(*mappings: Any, **values: Any) -> Namespace:
+    return Namespace(*mappings, **{name: _OwnList(v) if isinstance(v, list) else v for name, v in values.items()})
 
 
 class _GenerationTag(Extension):

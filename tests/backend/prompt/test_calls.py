@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import permutations
 
+import jsonschema
 import numpy as np
 import pytest
 
@@ -26,6 +27,13 @@ PAGE = Tool("page", parameters=json.dumps({"properties": {"offset": NUMBER, "lim
 FIVE = [("page", {"limit": 5})]
 HERMES, CODER, QWEN35 = "Qwen-Qwen3-0.6B", "Qwen3-Coder", "Qwen3.5-4B"
 LLAMA, GPT_OSS, GEMMA = "meta-llama-Llama-3.3-70B-Instruct", "openai-gpt-oss-120b", "google-gemma-4-31B-it"
+LFM, M3, MUSE, MINICPM = "LFM2.5-8B-A1B", "MiniMax-M3", "muse-glimmer", "openbmb-MiniCPM5-1B"
+FUNCTIONARY, R_PLUS = "meetkai-functionary-medium-v3.2", "CohereForAI-c4ai-command-r-plus-tool_use"
+MUSE_CALL = (
+    ' to=page<|message|><atem:function_calls>\n<atem:invoke name="page">\n'
+    '<atem:parameter name="limit">5</atem:parameter>\n</atem:invoke>\n</atem:function_calls>'
+)
+MUSE_NEXT = "<|eom|><|start|>assistant"
 XML_CALL = "<function=page>\n<parameter=limit>\n5\n</parameter>\n</function>\n</tool_call>"
 ANALYSIS = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
 
@@ -66,6 +74,13 @@ def written(template, name, arguments):
         ("fireworks-ai-llama-3-firefunction-v2", 'functools[{"name": "page", "arguments": {"limit": 5}}]', ""),
         (GPT_OSS, '<|channel|>analysis to=functions.page <|constrain|>json<|message|>{"limit":5}', ""),
         (GPT_OSS, ANALYSIS.format("Hm.") + ' to=functions.page<|channel|>analysis<|message|>{"limit": 5}', "Hm."),
+        (LFM, "<think>Hm.</think><|tool_call_start|>[ page( limit=5 ) ]<|tool_call_end|>", "Hm."),
+        ("LFM2-8B-A1B", "<|tool_call_start|>[page(limit=5)]<|tool_call_end|>", ""),
+        ("LFM2.5-Instruct", "<|tool_call_start|>[page(limit=5)]<|tool_call_end|>", ""),
+        (MUSE, MUSE_CALL, ""),
+        (MUSE, f" to=self<|message|>Hm.{MUSE_NEXT}{MUSE_CALL}", "Hm."),
+        (FUNCTIONARY, '>>>page\n{"limit": 5}', ""),
+        (R_PLUS, 'Action:\n```json\n[{"tool_name": "page", "parameters": {"limit": 5}}]\n```', ""),
     ],
 )
 def test_a_call_is_read_however_its_family_writes_it(template, output, reasoning, mode):
@@ -86,10 +101,87 @@ def test_a_call_is_read_however_its_family_writes_it(template, output, reasoning
         (GEMMA, "<|channel>thought\nA<channel|>Hi<|channel>thought\nB<channel|> you", ("A\nB", "Hi you", [])),
         (GEMMA, "<|channel>thought\n<channel|>Hi<channel|>", ("", "Hi", [])),
         ("Cohere2MoE", "A<|END_THINKING|><|START_TEXT|>Hi<|END_TEXT|>", ("A", "Hi", [])),
+        (GPT_OSS, ANALYSIS.format("A") + "<|channel|>commentary to=python 1+1", ("A\n1+1", "", [])),
+        (GPT_OSS, "<|channel|>final<|message|>Use to=python.", ("", "Use to=python.", [])),
+        (M3, "</mm:think>Hi", ("", "Hi", [])),
+        (MUSE, f" to=self<|message|>A{MUSE_NEXT} to=user<|message|>Go to=page.", ("A", "Go to=page.", [])),
+        (MUSE, f" to=user<|message|>One moment.{MUSE_NEXT}{MUSE_CALL}", ("", "One moment.", FIVE)),
+        (FUNCTIONARY, ">>>all\nType\n>>> pages\nthere.", ("", "Type\n>>> pages\nthere.", [])),
+        (FUNCTIONARY, '>>>all\nOne moment.>>>page\n{"limit": 5}', ("", "One moment.", FIVE)),
     ],
 )
 def test_no_call_is_lost_or_invented_and_no_marker_leaks(template, output, expected):
     assert read(template, output) == expected
+
+
+@pytest.mark.parametrize(("template", "opening"), [(FUNCTIONARY, ">>>all\n"), (MUSE, " to=user<|message|>")])
+@pytest.mark.parametrize("tools", [(), (PAGE,)])
+@pytest.mark.parametrize("response_format", [None, ResponseFormat(FormatKind.JSON_OBJECT)])
+def test_an_answer_comes_without_its_recipient(template, opening, tools, response_format):
+    assert read(template, opening + "{}", tools=tools, response_format=response_format) == ("", "{}", [])
+
+
+@pytest.mark.parametrize("mode", [ToolMode.AUTO, ToolMode.REQUIRED])
+@pytest.mark.parametrize("template", [FUNCTIONARY, MUSE])
+@pytest.mark.parametrize("name", ["search", "add", "user_info"])
+def test_a_name_may_begin_as_another_recipient_does(name, template, mode):
+    output = (" " if template == MUSE else "") + written(template, name, {"limit": 5})
+    options = {"tools": (replace(PAGE, name=name),), "response_format": ResponseFormat(FormatKind.JSON_OBJECT)}
+    assert read(template, output, tool_mode=mode, **options)[2] == [(name, {"limit": 5})]
+
+
+def note(**properties):
+    return (Tool("note", parameters=json.dumps({"properties": properties})),)
+
+
+@pytest.mark.parametrize(
+    ("literal", "value"),
+    [
+        (r"'it\'s \"so\"\n\d\\'", 'it\'s "so"\n\\d\\'),
+        ("'two\nlines, (True)'", "two\nlines, (True)"),
+        ('"it\'s\\n"', "it's\n"),
+        ("[True, false, None, null, -1.5]", [True, False, None, None, -1.5]),
+        ("""{'a': {"b": ['c', {}]}, 'None': []}""", {"a": {"b": ["c", {}]}, "None": []}),
+    ],
+)
+def test_a_literal_of_python_becomes_json(literal, value):
+    output = f"<|tool_call_start|>[note(text={literal}), note()]<|tool_call_end|>"
+    assert read(LFM, output, tools=note(text={}))[2] == [("note", {"text": value}), ("note", {})]
+
+
+@pytest.mark.parametrize(("value", "text"), [("<![CDATA[a</param>\n]]>", "a</param>\n"), ("<![x", "<![x"), ("", "")])
+def test_a_string_may_stand_in_cdata(value, text):
+    output = f'<function name="note"><param name="text">{value}</param></function>'
+    assert read(MINICPM, "</think>" + output, tools=note(text={"type": "string"}))[2] == [("note", {"text": text})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "array", "items": {"type": "string"}}, ["1", ""]),
+        ({"type": "array"}, []),
+        ({"type": "object"}, {}),
+        ({"type": "object", "properties": {"item": NUMBER}}, {"item": 1}),
+        ({}, {"a": [1, {"b": "c"}], "d": True}),
+    ],
+)
+def test_nested_elements_take_the_types_of_their_schema(schema, value):
+    assert read(M3, written(M3, "note", {"text": value}), tools=note(text=schema))[2] == [("note", {"text": value})]
+
+
+@pytest.mark.parametrize("template", [LFM, M3, MINICPM, MUSE, FUNCTIONARY, R_PLUS, "GigaChat3-10B-A1.8B"])
+def test_whatever_the_grammar_allows_is_read_as_arguments_that_fit(template):
+    short = {"type": "string", "maxLength": 3}
+    row = {"type": "object", "properties": {"item": short, "on": {"type": "boolean"}}, "additionalProperties": False}
+    rows = {"type": "array", "items": row, "maxItems": 2}
+    properties = {"kind": {"enum": ["a'b", "c", None]}, "rows": rows, "either": {"anyOf": [rows, row]}, "text": short}
+    schema = {"properties": properties, "required": ["kind", "rows"]}
+    tools = (Tool("note", parameters=json.dumps(schema)),)
+    prepared = prepare(template, tools=tools, tool_mode=ToolMode.REQUIRED, named_tool="note", reasoning_budget=0)
+    generator = np.random.default_rng(5)
+    for _ in range(15):
+        (call,) = Speaker(prepared, WORDS).babble(generator, max_tokens=3000, liked=b"'\"\\<]").calls
+        jsonschema.validate(json.loads(call.arguments), schema)
 
 
 def test_a_second_block_is_closed_at_once_when_the_budget_is_spent():
@@ -108,7 +200,9 @@ def test_a_bare_call_is_told_from_a_json_answer(output):
     assert read(LLAMA, output, response_format=ResponseFormat(FormatKind.JSON_OBJECT)) == expected
 
 
-@pytest.mark.parametrize("template", [None, HERMES, LLAMA, CODER, GEMMA, "mistralai-Ministral-3-14B-Reasoning-2512"])
+@pytest.mark.parametrize(
+    "template", [None, HERMES, LLAMA, CODER, GEMMA, LFM, M3, "unsloth-mistral-Devstral-Small-2507"]
+)
 def test_arguments_come_in_any_order(template):
     for members in permutations({"offset": 20, "limit": 5, "within": {"high": 2, "low": 1}}.items()):
         assert read(template, written(template, "page", dict(members)))[2] == [("page", dict(members))]
@@ -155,7 +249,7 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("template", [None, CODER, GEMMA])
+@pytest.mark.parametrize("template", [None, CODER, GEMMA, M3])
 @pytest.mark.parametrize("name", TEXTS)
 def test_a_text_tool_follows_its_grammar(name, template):
     text_input, good, bad = TEXTS[name]

@@ -50,9 +50,9 @@ THOUGHT = "A trip, then."
 THINKING = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
 
 END_OF_TURN = re.compile(
-    r"<eos>|<\|(im_end|eot_id|eom_id|end_of_text|role_end|END_OF_TURN_TOKEN|message_sep|end_of_msg|calls?)\|>|<\|tool_response>"
+    r"<eos>|<\|(im_end|eot_id|eom_id|end_of_text|role_end|END_OF_TURN_TOKEN|eot|end_of_msg|calls?)\|>|<\|tool_response>"
     r"|<turn\|>|<｜end▁of▁sentence｜>|<｜hy_eos|<seed:eos>|</assistant>|<end_of_sentence>|\[e~\[|<SPECIAL_12>"
-    r"|\n\n<sep>|\n<\|end\|>|\Z"
+    r"|<\|message_sep\|>(?!\n\nfunction call)|\n\n<sep>|\n<\|end\|>|\Z"
 )
 MARKER = re.compile(r'<\|"\|>|｜DSML｜|\[/?[A-Z_]+\]|<[|｜/]?[\w▁:]{4,}[|｜]?>')
 
@@ -75,8 +75,11 @@ def written_by(source):
 
     assert habits.calls
     prompt, whole = after_question(QUESTION), after_question(QUESTION, answer, add_generation_prompt=False)
+    prompt = prompt.removesuffix(">>>")
     if whole.startswith(prompt.rstrip()):
         text = whole.removeprefix(prompt.rstrip())
+    elif not habits.reasoning_format:  # The prompt ends with an instruction that is no part of history.
+        text = whole[whole.index(habits.tool_format.trigger) :].partition("<|START_OF_TURN_TOKEN|>")[0]
     else:
         # The prompt opens a reasoning block, which the template leaves out of history.
         text = THOUGHT + habits.reasoning_format.close + whole[whole.index(habits.tool_format.trigger) :]

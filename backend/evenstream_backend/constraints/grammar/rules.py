@@ -15,7 +15,7 @@ from evenstream_backend.request import FormatKind, ResponseFormat
 
 # One line, spaced as models mostly saw JSON in training. With no choice of whitespace, punctuation and keys are forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-FREE_LAYOUT = _LAYOUT | {"item_separator": r",[ \t\n]{0,12}", "key_separator": r":[ \t\n]{0,12}"}
+FREE_LAYOUT = _LAYOUT | {"item_separator": r",[ \t\n]{0,32}", "key_separator": r":[ \t\n]{0,32}"}
 
 
 @dataclass(frozen=True)
