@@ -117,7 +117,8 @@ class Preparer:
             prompt, plan = self._builder.from_text(request, source), self._planner.for_text(request)
 
         room = self._max_context - len(prompt)
-        max_tokens = min(request.max_tokens or self.defaults.max_tokens or room, room)
+        chosen = None if request.max_tokens_is_default else request.max_tokens
+        max_tokens = min(chosen or self.defaults.max_tokens or request.max_tokens or room, room)
         is_open_ended = request.response_format is not None and request.max_tokens is None
         capped = is_open_ended and self._format_max_tokens < max_tokens
         return Prepared(

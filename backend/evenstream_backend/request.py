@@ -144,6 +144,8 @@ class Request:
     truncate_prompt_tokens: int | None = None
     """Keep only this many of the prompt's last tokens; -1 keeps what fits."""
     prefill_only: bool = False
+    max_tokens_is_default: bool = False
+    """The caller did not choose `max_tokens`, so the model's own default comes first."""
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,7 @@ def test_every_way_to_give_a_format_is_honoured(gateway, given, expected):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({"echo": False, "suffix": "", "logprobs": None}, {"max_tokens": 16}),
+        ({"echo": False, "suffix": "", "logprobs": None}, {"max_tokens": 16, "max_tokens_is_default": True}),
         ({"prompt": ["p"], "max_tokens": None}, {}),
         ({"prompt": [1, 2], "max_tokens": 2}, {"prompt_token_ids": [1, 2], "max_tokens": 2}),
         ({"logprobs": 0, "guided_regex": "a"}, {"top_logprobs": 0, "response_format": {"regex": "a"}}),

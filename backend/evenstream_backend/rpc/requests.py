@@ -67,6 +67,7 @@ def read_request(message: pb.GenerateRequest, vocabulary_size: int, defaults: Sa
         response_format=_read_format(message),
         truncate_prompt_tokens=_read_truncation(message),
         prefill_only=message.prefill_only,
+        max_tokens_is_default=message.max_tokens_is_default,
     )
 
 

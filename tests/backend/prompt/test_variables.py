@@ -119,6 +119,12 @@ def test_the_default_max_tokens_holds_where_the_request_has_none(default, asked,
     assert (prepared.max_tokens, prepared.capped) == expected
 
 
+@pytest.mark.parametrize(("default", "expected"), [(None, 16), (5, 5), (100, 100)])
+def test_the_models_default_max_tokens_comes_before_an_apis(default, expected):
+    request = Request("a", max_tokens=16, max_tokens_is_default=True)
+    assert preparer(max_tokens=default).prepare(request).max_tokens == expected
+
+
 def test_the_generation_prompt_can_be_left_out():
     assert text(templates()["Qwen-Qwen3-0.6B"], Chat(HELLO, add_generation_prompt=False)).endswith("Hello<|im_end|>\n")
 

@@ -176,12 +176,12 @@ def translate_completion(value: dict[str, Any]) -> Generation:
     if body.logprobs is not None:
         shared.top_logprobs, renames["top_logprobs"] = body.logprobs, "logprobs"
     if _LIMIT_NAMES.isdisjoint(body.model_fields_set) and not shared.HasField("response_format"):
-        shared.max_tokens = DEFAULT_MAX_TOKENS
+        shared.max_tokens, shared.max_tokens_is_default = DEFAULT_MAX_TOKENS, True
     if body.suffix:
         shared.suffix = body.suffix
     echo = _echo(body, shared)
     if echo is Echo.PROMPT_ONLY:
-        shared.max_tokens = 1  # The least that a backend makes. The reply leaves it out.
+        shared.max_tokens, shared.max_tokens_is_default = 1, False  # The least possible. The reply leaves it out.
 
     num_choices_each = max(shared.n, 1)
     prompts = _prompts_by_field(body.prompt, num_choices_each)
