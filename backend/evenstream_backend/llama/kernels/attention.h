@@ -19,7 +19,7 @@ struct Prefetcher {
 
     INLINE void next_row() {
         if (row == end) return;
-        for (int i = 0; i < row_bytes; i += 64) __builtin_prefetch(*row + i, 0, 2);
+        for (int i = 0; i < row_bytes; i += 64) __builtin_prefetch(*row + i);
         row++;
     }
 
@@ -28,44 +28,49 @@ struct Prefetcher {
     }
 };
 
+// The sizes of a product whose matrices may be parts of wider ones.
+struct Extents {
+    int depth, width, a_pitch, pitch;
+};
+
 // out[m][n] (+)= the sum over k of a[m][k] * b[k][n], for ROWS rows and VECTORS vectors of columns.
 template <int ROWS, int VECTORS, bool ADDS>
-INLINE void multiply_tile(const float* a, int depth, const float* b, float* out, int width, Prefetcher& ahead) {
+INLINE void multiply_tile(const float* a, const float* b, float* out, Extents extents, Prefetcher& ahead) {
+    const auto [depth, width, a_pitch, pitch] = extents;
     Floats sums[ROWS][VECTORS];
     UNROLL for (int m = 0; m < ROWS; m++) {
         UNROLL for (int n = 0; n < VECTORS; n++) sums[m][n] =
-            ADDS ? load<Floats>(out + m * width + n * LANES) : Floats{};
+            ADDS ? load<Floats>(out + m * pitch + n * LANES) : Floats{};
     }
     for (int start = 0; start < depth; start += 4) {
         ahead.next_row();
         UNROLL for (int step = 0; step < 4; step++) {
             int k = start + step;
             Floats factors[ROWS];
-            UNROLL for (int m = 0; m < ROWS; m++) factors[m] = splat(a[m * depth + k]);
+            UNROLL for (int m = 0; m < ROWS; m++) factors[m] = splat(a[m * a_pitch + k]);
             UNROLL for (int n = 0; n < VECTORS; n++) {
-                Floats column = load<Floats>(b + k * width + n * LANES);
+                Floats column = load<Floats>(b + k * pitch + n * LANES);
                 if constexpr (ROWS > 1) keep_in_register(column);
                 UNROLL for (int m = 0; m < ROWS; m++) sums[m][n] = fma(factors[m], column, sums[m][n]);
             }
         }
     }
     UNROLL for (int m = 0; m < ROWS; m++) {
-        UNROLL for (int n = 0; n < VECTORS; n++) store(out + m * width + n * LANES, sums[m][n]);
+        UNROLL for (int n = 0; n < VECTORS; n++) store(out + m * pitch + n * LANES, sums[m][n]);
     }
 }
 
 // The same for whole matrices, in the tallest tiles that the registers hold.
 template <bool ADDS, int ROWS = NUM_REGISTERS * 3 / 16>
-INLINE void multiply(const float* a, int num_rows, int depth, const float* b, float* out, int width,
-                     Prefetcher& ahead) {
-    for (; num_rows >= ROWS; num_rows -= ROWS, a += ROWS * depth, out += ROWS * width) {
+INLINE void multiply(const float* a, int num_rows, const float* b, float* out, Extents extents, Prefetcher& ahead) {
+    for (; num_rows >= ROWS; num_rows -= ROWS, a += ROWS * extents.a_pitch, out += ROWS * extents.pitch) {
         int column = 0;
-        for (; column + 4 * LANES <= width; column += 4 * LANES)
-            multiply_tile<ROWS, 4, ADDS>(a, depth, b + column, out + column, width, ahead);
-        for (; column < width; column += LANES)
-            multiply_tile<ROWS, 1, ADDS>(a, depth, b + column, out + column, width, ahead);
+        for (; column + 4 * LANES <= extents.width; column += 4 * LANES)
+            multiply_tile<ROWS, 4, ADDS>(a, b + column, out + column, extents, ahead);
+        for (; column < extents.width; column += LANES)
+            multiply_tile<ROWS, 1, ADDS>(a, b + column, out + column, extents, ahead);
     }
-    if constexpr (ROWS > 1) multiply<ADDS, ROWS - 1>(a, num_rows, depth, b, out, width, ahead);
+    if constexpr (ROWS > 1) multiply<ADDS, ROWS - 1>(a, num_rows, b, out, extents, ahead);
 }
 
 // One group of tokens against some of the KV heads. A row is one token's query for one head.
@@ -161,7 +166,7 @@ class AttentionTask {
 
     void score(const AttentionPlan::Step& step, int head) {
         Prefetcher ahead = prefetcher(values, step.cells, head);
-        for (int part = 0; part < BLOCK; part += 16) {
+        for (int part = 0; part < step.num_cells; part += 16) {
             const Half* rows[16];
             for (int i = 0; i < 16; i++) rows[i] = row_of<Half>(keys, step.cells[part + i], first_head + head);
             for (int i = 0; i < key_size; i += 8) {
@@ -170,8 +175,8 @@ class AttentionTask {
             }
         }
         int row = first_row(head, step.first_token);
-        multiply<false>(queries + row * key_size, step.num_tokens * sharing, key_size, block, scores + row * BLOCK,
-                        BLOCK, ahead);
+        multiply<false>(queries + row * key_size, step.num_tokens * sharing, block, scores + row * BLOCK,
+                        {key_size, step.num_cells, key_size, BLOCK}, ahead);
         ahead.finish();
         for (int token = step.first_token; token < step.first_token + step.num_tokens; token++) {
             auto& view = plan.views[token];
@@ -182,7 +187,7 @@ class AttentionTask {
     // Turns a row's scores into weights. It sees the block's cells from `start` to `end`.
     INLINE void weigh(int row, int start, int end) {
         float* own = scores + row * BLOCK;
-        for (int i = 0; softcap && i < BLOCK; i += LANES) {
+        for (int i = 0; softcap && i < std::min(end, BLOCK); i += LANES) {
             Floats power = exp2(-max(-load<Floats>(own + i), splat(-100)));
             store(own + i, (power - 1) / (power + 1) * (softcap * LOG2_E));
         }
@@ -208,7 +213,7 @@ class AttentionTask {
 
     void gather(const AttentionPlan::Step& step, int head, const AttentionPlan::Step& next) {
         Prefetcher ahead = prefetcher(keys, next.cells, head);
-        for (int cell = 0; cell < BLOCK; cell++) {
+        for (int cell = 0; cell < step.num_cells; cell++) {
             if (cell % 2) ahead.next_row();
             const Half* from = row_of<Half>(values, step.cells[cell], first_head + head);
             float* to = block + cell * value_size;
@@ -216,8 +221,8 @@ class AttentionTask {
                 store(to + i, load_halves(from + i));
         }
         int row = first_row(head, step.first_token);
-        multiply<true>(scores + row * BLOCK, step.num_tokens * sharing, BLOCK, block, sums + row * value_size,
-                       value_size, ahead);
+        multiply<true>(scores + row * BLOCK, step.num_tokens * sharing, block, sums + row * value_size,
+                       {step.num_cells, value_size, BLOCK, value_size}, ahead);
         ahead.finish();
     }
 

@@ -25,6 +25,7 @@ class AttentionPlan {
     struct Step {
         const int* cells;
         int start, first_token, num_tokens;
+        int num_cells; // As far as any of them sees, rounded up to 16.
     };
     // Neighbouring tokens whose lists begin alike: a chunk of a prompt, or streams that share a prefix.
     struct Group {
@@ -129,7 +130,11 @@ class AttentionPlan {
                 if (meets && is_open && share_block(token - 1, token, start))
                     group.steps.back().num_tokens++;
                 else if (meets)
-                    group.steps.push_back({views[token].cells->data() + start, start, token, 1});
+                    group.steps.push_back({views[token].cells->data() + start, start, token, 1, 0});
+                if (meets) {
+                    int& num_cells = group.steps.back().num_cells;
+                    num_cells = std::clamp<int>(divide_up(views[token].end - start, 16) * 16, num_cells, BLOCK);
+                }
                 is_open = meets;
             }
         }

@@ -32,7 +32,7 @@ template <int WIDTH, class Bytes> INLINE Bytes move_bits(Bytes bytes, int from, 
 
 // Asks for the weights that follow. The hardware alone stops at each page, and while many tokens are multiplied.
 template <int NUM_PARTS, class Block> INLINE void prefetch(const Block* block, int part) {
-    constexpr int DISTANCE = 2048, SHARE = (sizeof(Block) / NUM_PARTS + 63) / 64 * 64;
+    constexpr int DISTANCE = LANES == 16 ? 8192 : 2048, SHARE = (sizeof(Block) / NUM_PARTS + 63) / 64 * 64;
     UNROLL for (int i = 0; i < SHARE; i += 64) {
         __builtin_prefetch((const char*)block + DISTANCE + part * (sizeof(Block) / NUM_PARTS) + i);
     }

@@ -66,7 +66,7 @@ struct Matmul : TensorTraits {
 // A matrix is a column of panels. A panel is LANES rows, as blocks in the order in which they are read.
 template <class Block> class PackedMatmul : public Matmul {
     using Input = typename Block::Input;
-    static constexpr size_t CACHED_BYTES = 128 << 10; // Weights that stay in a core's cache while every strip passes.
+    static constexpr size_t CACHED_BYTES = LANES << 14; // Weights that stay in a core's cache while every strip passes.
 
     static int num_blocks(const ggml_tensor* weights) { return weights->ne[0] / Block::SIZE; }
     static int num_panels(const ggml_tensor* weights) { return divide_up(weights->ne[1], LANES); }

@@ -30,9 +30,11 @@ class Team {
     // the end, so that a thread reads long stretches of memory, and one that is held up delays the others little.
     template <class Work> void share_out(int num_tasks, int longest, Work work) const {
         auto* next = (std::atomic<int>*)base;
-        if (thread == 0) new (next) std::atomic<int>(0);
+        const int first = std::min(num_tasks * 3 / (4 * size), longest); // Each thread's own, with no need to ask.
+        if (thread == 0) new (next) std::atomic<int>(first * size);
         ggml_barrier(pool);
-        for (int start = 0; start < num_tasks;) {
+        if (first) work(first * thread, first * (thread + 1));
+        for (int start = first * size; start < num_tasks;) {
             int end = start + std::min<int>(divide_up(num_tasks - start, size == 1 ? 1 : 2 * size), longest);
             if (next->compare_exchange_weak(start, end, std::memory_order_relaxed)) {
                 work(start, end);
