@@ -70,18 +70,18 @@ class Sampler:
         if options.temperature < _GREEDY_BELOW or options.top_k == 1:
             return best
 
-        noise = self._noise_at(position)
         floor = self._floor(logits, float(logits[best]))
         if floor == -math.inf:
-            return _draw_from_nucleus(self._weights(logits, logits[best]), options.top_p, noise)
+            return _draw_from_nucleus(self._weights(logits, logits[best]), options.top_p, self._noise_at(position))
         # The exponential is most of a draw's cost, so it is taken only of the tokens that are left.
         kept = np.flatnonzero(logits >= floor)
         if options.top_k is not None and options.top_k < kept.size:
             kept = kept[np.argpartition(logits[kept], -options.top_k)[-options.top_k :]]
-        weights = self._weights(logits[kept], logits[best])
-        logits[:] = 0
-        logits[kept] = weights
-        return _draw_from_nucleus(logits, options.top_p, noise)
+        if kept.size == 1:
+            return best
+        return _draw_from_few(
+            kept, self._weights(logits[kept], logits[best]), logits.size, options.top_p, self._noise_at(position)
+        )
 
     def _floor(self, logits: Logits, best: float) -> float:
         """A logit below which `min_p` and `top_k` keep nothing."""
@@ -133,6 +133,25 @@ def _draw_from_nucleus(weights: NDArray[np.float32], top_p: float, noise: np.ran
         blocks = np.add.reduceat(weights, block_starts)
         if blocks.sum() < top_p * total:
             return token
+
+
+def _draw_from_few(
+    tokens: NDArray[np.intp], weights: NDArray[np.float32], size: int, top_p: float, noise: np.random.Generator
+) -> int:
+    """What `_draw_from_nucleus` would draw if the rest of `size` tokens had no weight."""
+    blocks, places = np.divmod(tokens, _BLOCK)
+    total = float(weights.sum())
+    while True:
+        block = _race(np.bincount(blocks, weights, -(-size // _BLOCK)), noise)
+        times = noise.standard_exponential(min(_BLOCK, size - block * _BLOCK))
+        entrants = (blocks == block).nonzero()[0]
+        winner = entrants[(weights[entrants] / times[places[entrants]]).argmax()]
+        weight = float(weights[winner])
+        if weight == 1 or weight > (1 - top_p) * total:
+            return int(tokens[winner])
+        weights *= weights > weight
+        if weights.sum() < top_p * total:
+            return int(tokens[winner])
 
 
 def _race(weights: NDArray[np.float32], noise: np.random.Generator) -> int:

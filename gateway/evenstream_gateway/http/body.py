@@ -38,7 +38,22 @@ async def read_json(request: Request, translate: Callable[[dict[str, Any]], Resu
     body = await receive_body(request)
     if len(body) <= _INLINE_BYTES:
         return translate(parse_object(body))
-    return await asyncio.to_thread(lambda: translate(parse_object(body)))
+    return await off_the_loop(request, lambda: translate(parse_object(body)), len(body))
+
+
+async def off_the_loop(request: Request, work: Callable[[], Result], num_bytes: int) -> Result:
+    """For a request whose body is read. Work that still waits for its turn is dropped if the client leaves."""
+    exchange = Exchange.of(request.scope)
+    working = asyncio.create_task(exchange.gateway.parsers.run(work, num_bytes, exchange.api_key or ""))
+    leaving = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise HungUp
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 async def receive_body(request: Request) -> bytearray:

@@ -12,6 +12,7 @@ from opentelemetry.trace import Tracer
 from starlette.types import Scope, Send
 
 from evenstream._shared.access import ANYONE, ApiKeys, digest
+from evenstream._shared.lane import Lane
 from evenstream._shared.store.database import Database
 from evenstream._shared.store.ledger import Ledger
 from evenstream._shared.telemetry import TRACEPARENT
@@ -47,6 +48,8 @@ class Gateway:
     metrics: GatewayMetrics = field(default_factory=GatewayMetrics)
     uploads: Uploads = field(default_factory=Uploads)
     reload: Reload | None = None
+    parsers: Lane = field(default_factory=lambda: Lane("parse", 2))
+    """Each busy thread holds up the event loop in its turn at the GIL, so a key gets one."""
 
     @cached_property
     def database(self) -> Database:

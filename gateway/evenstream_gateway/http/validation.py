@@ -26,6 +26,8 @@ Item = TypeVar("Item")
 
 MAX_STRUCT_DEPTH = 24
 """Protobuf parses 100 nested messages, and a level of JSON takes three."""
+MAX_STRUCT_VALUES = 50_000
+"""Protobuf fills a `Struct` in Python, value by value."""
 
 _JSON_KINDS = {
     str: "a string",
@@ -147,8 +149,7 @@ def json_text(value: object, *, field: str) -> str:
 def to_struct(value: dict[str, Any], *, field: str) -> Struct | None:
     if not value:
         return None
-    if _depth(value) > MAX_STRUCT_DEPTH:
-        raise BadRequest(f"{field} has nesting over the limit of {MAX_STRUCT_DEPTH} levels.", field=field)
+    _check_extent(value, field)
     struct = Struct()
     struct.update(json.loads(json_text(value, field=field), parse_int=_finite_double(field)))
     return struct
@@ -164,10 +165,16 @@ def _finite_double(field: str) -> Callable[[str], float]:
     return parse
 
 
-def _depth(value: object) -> int:
-    if isinstance(value, dict | list):
-        return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
-    return 0
+def _check_extent(value: object, field: str) -> None:
+    level, num_values = [value], 0
+    for _ in range(MAX_STRUCT_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        if (num_values := num_values + sum(map(len, containers))) > MAX_STRUCT_VALUES:
+            raise BadRequest(f"{field} has over {MAX_STRUCT_VALUES} values, the limit. Send fewer.", field=field)
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    raise BadRequest(f"{field} has nesting over the limit of {MAX_STRUCT_DEPTH} levels.", field=field)
 
 
 def _explain(fault: ErrorDetails, at: tuple[str | int, ...]) -> BadRequest:

@@ -1,6 +1,5 @@
 """The routes of the Responses API."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ from evenstream_gateway.dialects.responses.objects import ResponseObject
 from evenstream_gateway.dialects.responses.reply import Keep, ResponseWriter
 from evenstream_gateway.dialects.responses.request import ResponseRequest, Translation, translate, translate_checked
 from evenstream_gateway.dialects.responses.store import Key, ResponseStore
-from evenstream_gateway.http.body import read_json
+from evenstream_gateway.http.body import off_the_loop, read_json
 from evenstream_gateway.http.exchange import Exchange
 from evenstream_gateway.http.openapi import or_stream, takes
 from evenstream_gateway.http.relay import Relay
@@ -132,8 +131,9 @@ async def _read(request: Request) -> tuple[Translation, Sequence[pb.Message]]:
             if not (stored := await _store(request).load(_key(request, response_id))):
                 break  # The request fails anyway.
             found[response_id] = stored.response_json
-        body.input = await asyncio.to_thread(references.resolved, body.input, found)
-        translation = await asyncio.to_thread(translate_checked, body)
+        num_bytes = sum(map(len, found.values()))
+        body.input = await off_the_loop(request, partial(references.resolved, body.input, found), num_bytes)
+        translation = await off_the_loop(request, partial(translate_checked, body), num_bytes)
     assert isinstance(translation, Translation)
     if not (previous_id := translation.body.previous_response_id):
         return translation, translation.input
