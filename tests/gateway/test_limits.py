@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 from evenstream.errors import BadRequest, StartupError
 from evenstream.limits import MAX_JSON_DEPTH
 from evenstream_gateway import server
+from evenstream_gateway.http import body as bodies
 from evenstream_gateway.http.body import MAX_JSON_VALUES, JsonGauge
+from evenstream_gateway.http.validation import MAX_STRUCT_VALUES
 from evenstream_gateway.settings import GatewaySettings
 from tests.gateway.rig import CHAT, HELLO, eventually, read_to_end, read_until, request_bytes
 from tests.support.fake_backend import HOLD, accepted, finished
@@ -56,6 +59,31 @@ def test_one_keys_uploads_wait_their_turn_and_leave_room_for_others(rig):
     assert [call.request.user for call in rig.backend.calls] == ["", "small", "other", "second"]
 
 
+def test_a_key_has_one_large_body_parsed_at_a_time_and_a_hang_up_drops_those_that_wait(rig, monkeypatch, caplog):
+    parse, parsed, go_on = bodies.parse_object, [], threading.Event()
+
+    def slow_parse(data):
+        parsed.append((value := parse(data))["user"])
+        assert value["user"] != "first" or go_on.wait(30)
+        return value
+
+    def send(user):
+        return rig.connect(request_bytes(large | {"user": user}, headers="X-Api-Key: greedy\r\n"))
+
+    large = {"messages": [{"role": "user", "content": "x" * 40_000}]}
+    monkeypatch.setattr(bodies, "parse_object", slow_parse)
+    caplog.set_level("INFO")
+    rig.start(api_key=["greedy", "other"])
+    with send("first"):
+        eventually(lambda: parsed)
+        with send("second"):
+            assert rig.post(CHAT, large | {"user": "other"}, {"x-api-key": "other"}).status_code == 200
+        eventually(lambda: "outcome=hung_up" in caplog.text)
+        go_on.set()
+        assert rig.post(CHAT, large | {"user": "third"}, {"x-api-key": "greedy"}).status_code == 200
+    assert parsed == ["first", "other", "third"]
+
+
 def test_an_upload_that_finds_no_room_in_time_is_told_why(rig):
     rig.start(max_uploads_mb=1, body_timeout_s=3).backend.scripts = [[accepted(), HOLD]]
     pieces = [json.dumps(HELLO).encode(), b" " * 400_000]
@@ -78,6 +106,7 @@ def test_nesting_the_number_of_values_and_compression_are_refused_by_name(rig):
     for response, status, name in [
         (rig.http.post(CHAT, content=b"[" * 100_000), 400, "nesting"),
         (rig.chat(extra=[0] * MAX_JSON_VALUES), 413, "JSON values"),
+        (rig.chat(chat_template_kwargs={"rows": [[0] * MAX_STRUCT_VALUES]}), 400, "chat_template_kwargs has over"),
         (rig.chat({"content-encoding": "gzip"}), 415, "Content-Encoding"),
     ]:
         assert response.status_code == status

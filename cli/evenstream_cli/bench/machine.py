@@ -23,6 +23,10 @@ class ProcessTree:
     def resident_mb(self) -> float:
         return _total(self._members(), lambda process: process.memory_info().rss) / 1e6
 
+    def proportional_mb(self) -> float:
+        """On Linux, a page that forks share counts once."""
+        return _total(self._members(), _proportional_bytes) / 1e6
+
     def cpu_s(self) -> float:
         return _total(self._members(), _cpu_s)
 
@@ -45,6 +49,11 @@ class ProcessTree:
                 root = psutil.Process(pid)
                 members += [root, *root.children(recursive=True)]
         return members
+
+
+def _proportional_bytes(process: psutil.Process) -> float:
+    memory = process.memory_full_info()
+    return getattr(memory, "pss", memory.rss)
 
 
 def _cpu_s(process: psutil.Process) -> float:

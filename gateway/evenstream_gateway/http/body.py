@@ -107,7 +107,11 @@ class JsonGauge:
             raise BadRequest(message, code="invalid_json")
 
     def _outside_strings(self, piece: bytes) -> bytes:
-        text = (self._open_escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        text = self._open_escape + piece
+        if self._in_string and b'"' not in text and not text.endswith(b"\\"):  # The middle of a document or a picture.
+            self._open_escape = b""
+            return b""
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if text.endswith(b"\\") else b""
         parts = text.split(b'"')
         outside = parts[self._in_string :: 2]

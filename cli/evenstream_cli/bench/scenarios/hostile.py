@@ -94,13 +94,13 @@ async def hostile(trial: Trial) -> Figures:
     growth_mb=Figure("Most memory that they added", "MB", "lower"),
 )
 async def hostile_hangup(trial: Trial) -> Figures:
-    before_mb = most_mb = trial.processes.resident_mb()
+    before_mb = most_mb = trial.processes.proportional_mb()
     work_s = []
     for burst in chain(known_bursts(), islice(await _generated(trial), trial.scaled(NUM_GENERATED // 10))):
         async with _sending(trial, burst, []) as (_, requests):
             for _ in range(trial.random.choice([1, 4, 20])):
                 await asyncio.wait(requests, timeout=0.1 * trial.scale.time)
-                most_mb = max(most_mb, trial.processes.resident_mb())
+                most_mb = max(most_mb, trial.processes.proportional_mb())
         work_s.append(await trial.processes.wait_until_idle(_GIVE_UP_S))
         if work_s[-1] > IDLE_S:
             logger.warning("%s: %.2f s of work after the hang-up", burst.name, work_s[-1])
