@@ -26,7 +26,7 @@ GAP_TO_FILL = 0.95  # Predictions err, and the gap is a ceiling.
 LEAST_PROMPT_SHARE = 0.25
 GAPS_WITH_NO_DECODE = 3  # Longer chunks gain little, and a newcomer must wait for the one in hand.
 _GAPS_BEFORE_OLDEST = 3
-_QUESTION_TOKENS = 256
+QUESTION_TOKENS = 256
 _DRAFT_MARGIN = 1.1
 _CHUNK_STEP = 2  # On a CPU an odd token costs about as much as a pair.
 
@@ -247,7 +247,7 @@ def in_turn(prefills: Sequence[Prefill], now: float, gap_s: float) -> list[Prefi
     overdue = oldest if now - oldest.served_at > _GAPS_BEFORE_OLDEST * gap_s else None
 
     def turn(prefill: Prefill) -> tuple[object, ...]:
-        is_question = prefill.num_awaited <= _QUESTION_TOKENS
+        is_question = prefill.num_awaited <= QUESTION_TOKENS
         share = prefill.num_served if is_question else ()
         return prefill is not overdue, not is_question, share, -prefill.priority, prefill.num_awaited
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from evenstream.errors import EvenstreamError, Internal, Overloaded
 from evenstream_backend.engine.cache.prefix_cache import PrefixCache
 from evenstream_backend.engine.cache.slots import Clock, Running, Slot, Slots
+from evenstream_backend.engine.planner import QUESTION_TOKENS
 from evenstream_backend.engine.preemption import choose_for_cells, choose_victim
 from evenstream_backend.engine.sequence import FinishReason, Phase, Sequence, SequenceGroup
 from evenstream_backend.engine.totals import Totals
@@ -123,17 +124,20 @@ class Scheduler:
         standing = [(each, each.listener.is_behind) for _, each in running], self.waiting.ready()
         if standing == self._standoff and self._clock() < self._standoff_until:
             return None
-        is_wanted = self.is_wanted(running)
+        is_wanted, short_of_cells = self.is_wanted(running), list[Sequence]()
         for sequence in self.waiting.contenders(Holdings(each for _, each in running)):
             if sequence.job.is_idle and is_wanted:
                 break
+            if short_of_cells and len(sequence.tokens) > QUESTION_TOKENS:
+                continue  # It would take the cells that they wait for, and lose much work when they took them back.
             victims, is_short_of_cells = self._victims_for(sequence, running)
             if victims is not None:
                 for victim in victims:
                     self._preempt(victim)
+                sequence.passed = short_of_cells
                 return sequence
-            if is_short_of_cells:  # Smaller requests must not keep taking the cells that it waits for.
-                break
+            if is_short_of_cells:
+                short_of_cells.append(sequence)
         self._standoff, self._standoff_until = standing, self._clock() + _STANDOFF_S
         return None
 
@@ -147,8 +151,9 @@ class Scheduler:
             if has_slot and self._cache.has_room(sequence, running):
                 return victims, False
             victim = choose_victim(sequence, own if is_capped else running)
+            victim = victim or next((each for _, each in reversed(running) if sequence in each.passed), None)
             if victim is None:
-                return None, has_slot and not victims
+                return None, has_slot and all(sequence in each.passed for each in victims)
             victims.append(victim)
             running = [pair for pair in running if pair[1] is not victim]
 
@@ -177,6 +182,7 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         sequence.release()
+        sequence.passed = []
         for slot in self._slots:
             if slot.sequence is sequence:
                 if slot.recall:

@@ -149,6 +149,8 @@ class Sequence:
 
         self.submitted_at = 0.0
         self.started_at: float | None = None
+        self.passed: list[Sequence] = []
+        """Those that were waiting for cells ahead of it when it started. They may take its own."""
         self.first_token_at: float | None = None
         self.finished_at: float | None = None
 

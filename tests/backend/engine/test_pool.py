@@ -103,6 +103,23 @@ def test_a_key_that_fills_the_pool_gives_cells_up_to_another():
     assert [hog.tokens for hog in hogs] == [continuation(prose(300, seed), 200) for seed in range(2)]
 
 
+def test_a_prompt_that_waits_for_cells_holds_up_no_question_and_is_held_up_by_none():
+    rig = pooled(1000)
+    stream = rig.submit(prose(300, 1), max_tokens=100, caller=Caller("a"))
+    rig.run(lambda: stream.tokens)
+    vast = rig.submit(prose(900, 2), max_tokens=5, caller=Caller("b"))
+    rig.engine.step()
+    rig.clock.now += 10  # Its turn has come.
+    question = rig.submit(prose(20, 3), max_tokens=500, caller=Caller("c"))
+
+    assert rig.run(lambda: question.tokens) < 3
+    rig.run(lambda: vast.tokens)
+    assert len(stream.tokens) == 100
+    assert len(question.tokens) < 110
+    rig.run()
+    assert question.tokens == continuation(prose(20, 3), 500)
+
+
 def test_invariant_kernels_free_deterministic_mode_of_its_restrictions():
     policy = EngineConfig(deterministic=True, is_invariant=True)
     rig = pooled(policy=policy, drafter=NgramDrafter(), rule=by_last_token)
