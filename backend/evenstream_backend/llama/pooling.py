@@ -78,6 +78,9 @@ class PoolingContext:
     def set_aborting(self, aborting: bool) -> None:
         self._abort.set(aborting)
 
+    def set_threads(self, num_threads: int) -> None:
+        llama_cpp.llama_set_n_threads(self._handle, num_threads, num_threads)
+
     def close(self) -> None:
         llama_cpp.llama_free(self._handle)
 

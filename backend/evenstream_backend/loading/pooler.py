@@ -58,4 +58,5 @@ def load_pooler(weights: Weights, info: pb.ModelInfo, pooling: Pooling, settings
         inputs = inputs.through(template)
     logger.info("Kernels: %s", info.kernels)
     memory.log_account(weights, weights.buffers + context.buffers)
-    return Pooler(info, weights.vocabulary, inputs, Batcher(context), weights.close)
+    batcher = Batcher(context, may_spare_a_core=settings.threads is None)
+    return Pooler(info, weights.vocabulary, inputs, batcher, weights.close)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ from evenstream_backend.engine.waiting import FairShare
 
 Vectors = NDArray[np.float32]
 
+_RUSH_S = 0.025
+"""When requests end this often, their way through the gateway is work for a core, which a pass must not wait for."""
+
 
 class PoolingModel(Protocol):
     max_context: int
@@ -31,6 +35,8 @@ class PoolingModel(Protocol):
         """One row for each input."""
 
     def set_aborting(self, aborting: bool) -> None: ...
+
+    def set_threads(self, num_threads: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -50,8 +56,13 @@ class PoolingJob:
 
 
 class Batcher:
-    def __init__(self, model: PoolingModel) -> None:
+    def __init__(
+        self, model: PoolingModel, *, may_spare_a_core: bool = False, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.model = model
+        self._may_spare_a_core = may_spare_a_core and model.threads > 1
+        self._clock = clock
+        self._ended_at: deque[float] = deque(maxlen=16)
         self.totals = Totals()
         self.jobs: list[PoolingJob] = []
         self.aborter = Aborter(model.set_aborting)
@@ -74,11 +85,18 @@ class Batcher:
         """Returns whether there was anything to do."""
         if not self.jobs:
             return False
-        started_at = time.monotonic()
-        self._run(self._pack())
+        started_at, batch = time.monotonic(), self._pack()
+        if self._may_spare_a_core:
+            self.model.set_threads(self.model.threads - self._is_rushed())
+        self._run(batch)
         self.totals.steps += 1
         self.totals.step_seconds += time.monotonic() - started_at
         return True
+
+    def _is_rushed(self) -> bool:
+        ended_at = self._ended_at
+        is_often = len(ended_at) == ended_at.maxlen and self._clock() - ended_at[0] < _RUSH_S * len(ended_at)
+        return is_often and len(self.jobs) > 1
 
     def _pack(self) -> list[tuple[PoolingJob, Sequence[int]]]:
         """The least served caller goes first, and of one caller's requests the one that is nearest its end."""
@@ -121,6 +139,7 @@ class Batcher:
 
     def _settle(self, job: PoolingJob, outcome: Vectors | Exception) -> None:
         self._remove(job)
+        self._ended_at.append(self._clock())
         with contextlib.suppress(InvalidStateError):  # Its caller has just left.
             if isinstance(outcome, Exception):
                 job.result.set_exception(outcome)

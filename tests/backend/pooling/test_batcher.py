@@ -87,3 +87,18 @@ def test_a_failure_ends_only_its_own_request(batcher):
     run(batcher)
     assert isinstance(guilty.result.exception(), Internal)
     assert other.result.result().tolist() == [[2]]
+
+
+@pytest.mark.parametrize(("pass_s", "expected"), [(0.01, 3), (0.5, 4)])
+def test_a_rush_of_quick_requests_leaves_a_core_to_the_gateway(pass_s, expected):
+    model, counts = FakePooler(), []
+    model.threads, model.set_threads = 4, counts.append
+    batcher = Batcher(model, may_spare_a_core=True, clock=lambda: pass_s * len(model.passes))
+    for _ in range(40):
+        submit(batcher, [[1]])
+    run(batcher)
+    assert (counts[0], counts[-1]) == (4, expected)
+
+    submit(batcher, [[1]] * 8)
+    run(batcher)
+    assert counts[-2:] == [4, 4]

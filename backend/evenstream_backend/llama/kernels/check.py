@@ -123,6 +123,17 @@ class Attention:
             return graph.run(node, (num_tokens, num_heads, self.values.shape[-1]), num_threads)
 
 
+@dataclass(frozen=True)
+class Gelu:
+    inputs: Floats
+
+    def run(self, library: Library | None, num_threads: int = 1) -> Floats:
+        with _graph(library, num_threads) as graph:
+            return graph.run(
+                ggml("ggml_gelu", graph.context, graph.tensor(self.inputs)), self.inputs.shape, num_threads
+            )
+
+
 def relative_error(result: Floats, expected: Floats) -> float:
     return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
 
@@ -134,12 +145,13 @@ def find_mismatch(library: Library) -> str | None:
     def normal(*shape: int) -> Floats:
         return random.standard_normal(shape, np.float32)
 
-    nodes: dict[str, Product | Attention] = {
+    nodes: dict[str, Product | Attention | Gelu] = {
         f"{name} product of {count} tokens": Product(name, normal(20, 512), normal(count, 512))
         for name in WEIGHT_TYPES
         for count in (1, 3)
     }
     nodes["attention"] = Attention(normal(4, 5, 64), normal(2, 96, 64), normal(2, 96, 64), np.tri(5, 96, 70, np.bool_))
+    nodes["GELU"] = Gelu(normal(3, 64))
     for name, node in nodes.items():
         if not relative_error(node.run(library), node.run(None)) < _TOLERANCE:
             return name

@@ -9,6 +9,7 @@
 #include <typeinfo>
 
 #include "attention.h"
+#include "gelu.h"
 #include "matmul.h"
 
 namespace evenstream {
@@ -78,6 +79,9 @@ class Context : public TensorTraits {
             bool is_ours = node->op == GGML_OP_MUL_MAT && ThinMatmul::covers(node) && !node->src[0]->extra;
             node->extra = is_ours ? &thin : nullptr;
             num_stock_matmuls += !is_ours;
+        } else if (node->op == GGML_OP_UNARY) {
+            static Gelu gelu;
+            node->extra = Gelu::covers(node) ? &gelu : nullptr;
         }
     }
 
@@ -125,7 +129,8 @@ struct Dispatcher : ExtraBufferType {
 
     TensorTraits* get_tensor_traits(const ggml_tensor* node) override {
         if (is_matmul(node) && is_packed(node->src[0])) return matmul_for(node->src[0]->type);
-        return is_matmul(node) || node->op == GGML_OP_FLASH_ATTN_EXT ? (TensorTraits*)node->extra : nullptr;
+        bool may_be_claimed = is_matmul(node) || node->op == GGML_OP_FLASH_ATTN_EXT || node->op == GGML_OP_UNARY;
+        return may_be_claimed ? (TensorTraits*)node->extra : nullptr;
     }
 };
 

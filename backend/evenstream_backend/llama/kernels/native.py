@@ -40,7 +40,7 @@ class Library:
 
 
 class Hook:
-    """Claims the attention and the thin products of one context.
+    """Claims the attention, thin products and GELU of one context.
 
     Its small native half is never freed, since llama.cpp may call it for longer than Python keeps this object.
     """

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from evenstream_backend.llama.kernels.build import CPU_FLAGS, build, compiler_flags, instruction_sets
-from evenstream_backend.llama.kernels.check import WEIGHT_TYPES, Attention, Product, find_mismatch, relative_error
+from evenstream_backend.llama.kernels.check import WEIGHT_TYPES, Attention, Gelu, Product, find_mismatch, relative_error
 from evenstream_backend.llama.kernels.native import Library
 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the kernels need Linux on x86 with AVX2")
@@ -124,6 +124,14 @@ def test_attention_equals_ggmls_and_the_definition(library, key_size, value_size
         ours = attention.run(library, 1 + turn % 3)
         assert relative_error(ours, attention.run(None)) < 1e-2, kind
         assert relative_error(ours, exact(attention)) < 1e-4, kind
+
+
+def test_gelu_equals_ggmls_and_the_definition(library):
+    x = np.concatenate([np.linspace(-12, 12, 120), [0, 1e-30, 50, -50, 1e4, -1e4, 1e20, -1e20]]).reshape(4, 32)
+    gelu = Gelu(x.astype(np.float32))
+    ours = gelu.run(library, 3)
+    assert ours == pytest.approx(gelu.run(None), rel=1e-3, abs=1e-3)
+    assert ours == pytest.approx(x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))), rel=1e-5, abs=1e-6)
 
 
 def test_the_check_at_start_passes_and_would_name_a_wrong_kernel(library, monkeypatch):
