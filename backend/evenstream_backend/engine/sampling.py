@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -154,7 +155,7 @@ def _draw_from_few(
             return int(tokens[winner])
 
 
-def _race(weights: NDArray[np.float32], noise: np.random.Generator) -> int:
+def _race(weights: NDArray[Any], noise: np.random.Generator) -> int:
     """Picks in proportion to weight. Unlike a search of running sums, it rarely changes if the weights barely do."""
     return int((weights / noise.standard_exponential(weights.size)).argmax())
 
