@@ -177,7 +177,7 @@ def test_a_double_click_on_cancel_spares_the_next_request_in_the_slot(rig, add_b
 
 
 def test_a_reply_that_lost_its_backend_says_so_and_the_gap_shows_the_wait(rig, add_backend, page):
-    backend = add_backend(slots=[slot("writing", "a")], scripts=[[accepted(), delta("One"), HOLD]])
+    backend = add_backend(uptime_s=500, slots=[slot("writing", "a")], scripts=[[accepted(), delta("One"), HOLD]])
     page.goto(rig.start(backend).url)
     expect(page.get_by_label("Model")).to_have_value("fake-model")
     reply = say(page, "Hello")
