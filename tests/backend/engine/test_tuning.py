@@ -105,3 +105,12 @@ def test_spare_cores_are_those_that_other_threads_leave(tmp_path, monkeypatch, r
     (tmp_path / "loadavg").write_text(f"0.10 0.20 0.30 {running}/412 9001\n")
     assert spare_cores(own, tmp_path / "loadavg") == spare
     assert spare_cores(own, tmp_path / "absent") == 4
+
+
+def test_after_a_rest_all_threads_run_again():
+    tuner = ThreadTuner([2, 1])
+    for _ in range(500):
+        tuner.observe(1.0 if tuner.count == 1 else 1.5)
+    assert tuner.count == 1
+    tuner.look_around(was_idle=True)
+    assert tuner.count == 2
