@@ -18,6 +18,7 @@ _WARM_UP_WIDTH = 32
 _WARM_UP_ROUNDS = 3
 _WARM_UP_S = 0.5
 """No further round of warm-up passes begins after this long."""
+_LONG_CHUNK = 48
 _IDLE_S = 0.05
 """After this long with no pass, the compute threads are asleep, and the host may have changed."""
 
@@ -88,12 +89,16 @@ class Runner:
         self._totals = totals
         self._clock = clock
         self._num_threads = 0
+        self._is_long = False
         self._ended_at = -math.inf
         self.aborter = Aborter(model.set_aborting, lambda job: job.is_idle)
 
     def run(self, feeds: Sequence[Feed], depth: int, jobs: Sequence[SequenceGroup], load: Load | None = None) -> Logits:
         """The jobs all have one adapter. A pass in a pool has a `load`."""
         self._model.use_adapter(jobs[0].adapter)
+        was_long, self._is_long = self._is_long, any(len(feed.tokens) > _LONG_CHUNK for feed in feeds)
+        if self._is_long and not was_long:  # Decodes wait for memory, and say little about a prefill's threads.
+            self._threads.start_over()
         self._threads.look_around(was_idle=self._clock() - self._ended_at > _IDLE_S)
         if self._threads.count != self._num_threads:
             self._num_threads = self._threads.count

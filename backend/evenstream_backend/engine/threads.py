@@ -51,11 +51,15 @@ class ThreadTuner:
     def is_trying(self) -> bool:
         return self._trying is not None
 
-    def look_around(self, *, was_idle: bool) -> None:
-        """Call before each pass. It asks the system only after a rest or a slow pass, and while the host is crowded."""
-        if was_idle and (self._trying or self._settled != self._counts[0]):  # What made fewer faster may be long gone.
+    def start_over(self) -> None:
+        if self._trying or self._settled != self._counts[0]:
             self._settled, self._trying, self._trial = self._counts[0], None, []
             self._recent.clear()
+
+    def look_around(self, *, was_idle: bool) -> None:
+        """Call before each pass. It asks the system only after a rest or a slow pass, and while the host is crowded."""
+        if was_idle:  # What made fewer threads faster may be long gone.
+            self.start_over()
         was_slow = bool(self._recent) and self._recent[-1] > _ALARM * self._usual_slowness
         if self._spare_cores and (was_idle or was_slow or self._crowded or self._trying):
             self._crowded = crowded_count(self._counts[0], self._spare_cores(1 if was_idle else self.count))

@@ -4,8 +4,10 @@ from random import Random
 import pytest
 
 from evenstream_backend.engine.costs import CostModel, Shape
+from evenstream_backend.engine.engine import EngineConfig
 from evenstream_backend.engine.threads import ThreadTuner
 from evenstream_backend.loading.resources import spare_cores
+from tests.support.fake_engine import Rig, prose
 
 
 def test_the_cost_model_learns_what_depth_costs():
@@ -114,3 +116,14 @@ def test_after_a_rest_all_threads_run_again():
     assert tuner.count == 1
     tuner.look_around(was_idle=True)
     assert tuner.count == 2
+
+
+def test_a_long_prompt_gets_all_threads_whatever_suited_the_stream():
+    rig = Rig(EngineConfig(thread_counts=(2, 1), max_gap_s=1))
+    stream = rig.submit([10], max_tokens=500)
+    rig.run(lambda: stream.tokens)
+    counts_used(rig.engine.threads, {2: 1.5, 1: 1}, 500)
+    assert rig.engine.threads.count == 1
+    rig.submit(prose(900, 1))
+    rig.engine.step()
+    assert rig.engine.threads.count == 2
