@@ -53,6 +53,7 @@ def start() -> None:
 @contextlib.contextmanager
 def recording() -> Iterator[list[str]]:
     """Collects the log of a load, which is llama.cpp's only account in C of what it allocates and decides."""
+    llama_cpp.llama_log_set(log, ctypes.c_void_p())  # There is one for the process, and the quantiser sets its own.
     recent_errors.clear()
     _recordings.append([])
     try:

@@ -10,10 +10,11 @@ from evenstream.errors import BadRequest, StartupError
 from evenstream_backend.engine.model import Feed
 from evenstream_backend.llama import library
 from evenstream_backend.llama.batch import Batch
-from evenstream_backend.llama.buffers import RAM, SCRATCH
+from evenstream_backend.llama.buffers import RAM, SCRATCH, WEIGHTS
 from evenstream_backend.llama.pooling import POOLING_TYPES, PoolingContext
 from evenstream_backend.llama.weights import Weights
 from evenstream_backend.loading import load
+from evenstream_backend.models.convert.quantizer import quantize
 from evenstream_backend.settings import BackendSettings
 from tests.support.tiny_models import RERANK_TEMPLATE, write_tiny_model
 
@@ -42,6 +43,14 @@ def test_a_decoder_read_in_pieces_gives_the_vectors_of_one_pass(tmp_path, poolin
         context.pool([[97] * 20])
         vectors = context.pool(inputs)
     assert list(vectors) == [in_one_pass(path, pooling, tokens, context.size) for tokens in inputs]
+
+
+def test_memory_is_still_accounted_for_after_a_model_is_quantised(tmp_path):
+    path = write_tiny_model(tmp_path / "model.gguf", "attention")
+    Weights(path).close()
+    quantize(path, tmp_path / "smaller.gguf", "Q4_0")
+    with closing(Weights(path)) as weights:
+        assert weights.buffers[RAM, WEIGHTS] > 0
 
 
 def test_a_decoder_reserves_no_logits_for_each_token(tmp_path):
