@@ -1,8 +1,9 @@
 """Costly grammars walk in other processes: with the same result, at no cost to this one, and not past a hang-up."""
 
 import json
+import os
+import signal
 import threading
-import time
 from concurrent.futures import wait
 from contextvars import Context
 
@@ -29,6 +30,7 @@ from tests.support.grammars import (
     scripted_model,
     vocabulary,
 )
+from tests.support.servers import is_gone, wait_until
 
 PEOPLE = {"type": "array", "items": CONTACT, "minItems": 2}
 ENDLESS = Source("start: /x[0-9]{3}|y(((a{1000}){1000}){1000})/", "f")
@@ -48,12 +50,13 @@ def start(grammar, sandbox, guarding=None, text=""):
 
 
 def helpers():
-    return {child for child in psutil.Process().children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE}
+    """The ids of this process's living descendants. Those of earlier tests may end at any moment."""
+    return {child.pid for child in psutil.Process().children(recursive=True) if not is_gone(child.pid)}
 
 
-def await_end(processes):
-    assert processes
-    assert not psutil.wait_procs(processes, timeout=30)[1]
+def await_end(pids):
+    assert pids
+    wait_until(lambda: all(map(is_gone, pids)), "the helpers to end")
 
 
 @pytest.mark.parametrize("guarding", [None, Guarding(60, close=True)])
@@ -125,8 +128,7 @@ def test_a_hang_up_kills_a_walk_in_mid_mask():
     before = helpers()
     remote = start(ENDLESS, patient, text="y")
     future = remote.pending()
-    while not (own := helpers() - before):
-        time.sleep(0.01)
+    own = wait_until(lambda: helpers() - before, "the walk to start")
 
     remote.release()
     await_end(own)
@@ -143,7 +145,7 @@ def test_a_hang_up_kills_a_compilation(sandbox, where):
 
     with pytest.raises(Cancelled):
         context.run(compile_, TOO_SLOW_TO_COMPILE)
-    assert not psutil.wait_procs(helpers() - before, timeout=30)[1]
+    wait_until(lambda: helpers() <= before, "the compiler to end")
 
 
 @pytest.mark.parametrize(
@@ -165,10 +167,9 @@ def test_the_sandbox_outlives_the_loss_of_its_processes():
     before = helpers()
     own = Sandbox(vocabulary())
     own.compile(ENDLESS)
-    for process in (lost := helpers() - before):
-        process.kill()
-    while helpers() & lost:
-        time.sleep(0.01)
+    for pid in (lost := helpers() - before):
+        os.kill(pid, signal.SIGKILL)
+    await_end(lost)
 
     assert generate(start(ENDLESS, own), scripted_model("x123"), 9).text == "x123"
 
