@@ -165,11 +165,14 @@ class Engine:
         return work
 
     def _save_checkpoints(self, budget_s: float) -> None:
+        """At least one a step, since a prefill waits for its checkpoint."""
         deadline = self._clock() + budget_s
         for slot, _ in self.slots.busy():
-            if slot.checkpoints and slot.checkpoints[0] <= len(slot.tokens) and self._clock() <= deadline:
+            if slot.checkpoints and slot.checkpoints[0] <= len(slot.tokens):
                 del slot.checkpoints[0]
                 self._cache.checkpoint(slot, deadline - self._clock())
+                if self._clock() > deadline:
+                    return
 
     def _run_text(
         self, work: Work, started_at: float, copy_budget_s: float, before_pass: Callable[[float], None]

@@ -7,7 +7,7 @@ from evenstream_backend.engine.model import State
 from evenstream_backend.engine.sequence import Caller
 from evenstream_backend.request import Priority, SamplingParams
 from evenstream_backend.tokens import find_earlier, pack
-from tests.support.fake_engine import Rig, continuation, prose
+from tests.support.fake_engine import FakeClock, Rig, continuation, prose
 
 WITH_RAM = EngineConfig(cache_ram_bytes=10**6)
 KINDS = ["attention", "sliding", "recurrent"]
@@ -99,6 +99,20 @@ def test_a_second_turn_beside_a_stream_is_cached_though_a_whole_copy_would_take_
     rig.run(lambda: running.tokens)
     rig.ask(SYSTEM, max_tokens=450)
     assert ask_and_check(rig, SYSTEM[:-3] + prose(20, 1)) == 392
+
+
+@pytest.mark.parametrize("kind", ["sliding", "recurrent"])
+def test_a_prompt_gets_past_its_checkpoint_though_the_gap_is_over_at_once(kind):
+    class RunningClock(FakeClock):
+        def __call__(self):
+            self.now += 1e-5
+            return self.now
+
+    rig = Rig(EngineConfig(max_gap_s=1e-6, cache_ram_bytes=10**6), clock=RunningClock(), kind=kind)
+    running = rig.submit(prose(5, 9), max_tokens=2000)
+    rig.run(lambda: running.tokens)
+    ask_and_check(rig, SYSTEM)
+    assert not running.outcomes
 
 
 def test_keys_of_one_group_share_the_cache():
