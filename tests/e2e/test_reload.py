@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 
 import psutil
@@ -13,7 +12,7 @@ from evenstream.v1 import inference_pb2 as pb
 from evenstream_backend.settings import BackendSettings
 from evenstream_cli.serve.child import Child
 from tests.gateway.rig import events_of
-from tests.support.servers import free_port, is_gone, run_program
+from tests.support.servers import free_port, is_gone, run_first, run_program
 from tests.support.tiny_models import write_tiny_model
 
 NUM_TOKENS = 200
@@ -96,14 +95,13 @@ def test_a_broken_config_changes_nothing_and_says_why(start_server, configure, t
 def test_a_restart_keeps_its_sizes_and_the_last_good_keys(start_server, configure, tmp_path):
     """Each life after the first would choose otherwise, as if other programs had taken memory meanwhile."""
     configure()
-    (tmp_path / "sitecustomize.py").write_text(
+    less_memory = (
         f"import os\nif os.path.exists({str(tmp_path / 'short')!r}):\n"
         "    from evenstream_backend.loading import sizing\n    sizing.LONGEST_DEFAULT_CONTEXT = 64\n"
     )
     (tmp_path / "keys").write_text("boss\n")
-    search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     flags = "--model", tmp_path / "tiny.gguf", "--api-key", "first", "--api-key-file", tmp_path / "keys"
-    server = start_server(*flags, env={"PYTHONPATH": search_path})
+    server = start_server(*flags, env=run_first(tmp_path, less_memory))
     server.wait_until(lambda: "Evenstream is ready" in server.log, "the banner came")
     before = server.status().limits
     (tmp_path / "short").touch()

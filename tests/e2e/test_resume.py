@@ -11,7 +11,7 @@ import pytest
 from evenstream import Client, EvenstreamError
 from evenstream.v1 import inference_pb2 as pb
 from tests.soak.workload import ask, check_dictation, check_story, dictation, story
-from tests.support.servers import Server, is_gone
+from tests.support.servers import Server, is_gone, run_first
 from tests.support.tiny_models import write_tiny_model
 
 NUM_TOKENS, NUM_LINES, NUM_ROLLS = 70, 12, 40
@@ -157,10 +157,8 @@ Generation.generate = poisoned
 
 
 def test_a_request_that_kills_the_backend_each_time_fails_alone(start_server, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(POISON)
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     model = write_tiny_model(tmp_path / "tiny.gguf", "attention")
-    server = start_server("--model", model, "--parallel", 8, "--backend-wait-s", 120, env={"PYTHONPATH": path})
+    server = start_server("--model", model, "--parallel", 8, "--backend-wait-s", 120, env=run_first(tmp_path, POISON))
 
     def complete(prompt):
         body = {"prompt": prompt, "max_tokens": 50, "ignore_eos": True, "stream": True}

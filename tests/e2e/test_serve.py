@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from evenstream_cli.serve.banner import STRONGER_MODEL
-from tests.support.servers import PROGRAM, free_port, is_gone, run_program, wait_until
+from tests.support.servers import PROGRAM, free_port, is_gone, run_first, run_program, wait_until
 from tests.support.tiny_models import write_tiny_model
 
 BRIEF = ["--temperature", 0, "--max-tokens", 10]
@@ -78,6 +78,23 @@ def test_ctrl_c_while_a_model_loads_ends_everything_quietly(start_server):
     assert "Traceback" not in server.log
 
 
+SLOW_COMPILER = """
+import sys
+if "evenstream_cli.backend_process" in sys.orig_argv:
+    import subprocess
+    subprocess.run(["sleep", "120"])
+"""
+
+
+def test_ctrl_c_during_a_first_start_ends_the_backends_own_children(start_server, tiny, tmp_path):
+    server = start_server("--model", tiny, wait=False, env=run_first(tmp_path, SLOW_COMPILER))
+    (backend,) = server.wait_until(psutil.Process(server.pid).children, "the backend was started")
+    (compiler,) = server.wait_until(backend.children, "it was compiling")
+    server.send(signal.SIGINT)
+    assert server.wait() == 0
+    wait_until(lambda: is_gone(compiler.pid), "the compiler to end", 30)
+
+
 def test_one_models_crash_leaves_the_other_alone(start_server, tiny, tmp_path):
     config = tmp_path / "evenstream.toml"
     tables = (f'[[models]]\nname = "{name}"\nmodel = "{tiny}"\nparallel = {n}\n' for n, name in enumerate("ab", 1))
@@ -99,9 +116,7 @@ def test_a_crash_loop_ends_serve_with_the_cause(start_server, tiny, tmp_path):
     path = tmp_path / "vanishing.gguf"
     path.write_bytes(tiny.read_bytes())
     fewer_tries = "import evenstream_cli.serve.supervisor as supervisor; supervisor.MAX_QUICK_FAILURES = 2"
-    (tmp_path / "sitecustomize.py").write_text(fewer_tries)
-    search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    server = start_server("--model", path, env={"PYTHONPATH": search_path})
+    server = start_server("--model", path, env=run_first(tmp_path, fewer_tries))
     path.unlink()
     os.kill(server.backend_pid(), signal.SIGKILL)
     assert server.wait(120) == 1

@@ -60,6 +60,12 @@ def run_program(*arguments, env=None, **options):
     return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=120, **options)
 
 
+def run_first(folder, source):
+    """The environment in which every Python process runs `source` before anything else."""
+    (folder / "sitecustomize.py").write_text(source)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 class Process:
     """A process whose output goes to a file. Leaving its `with` block stops it."""
 

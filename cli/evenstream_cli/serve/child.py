@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -53,7 +54,7 @@ class Child:
             self._lifeline.sendall(f"{settings.model_dump_json()}\n{json.dumps(key_lines)}\n".encode())
         self._lifeline.setblocking(False)
         waiter = ThreadPoolExecutor(1, "child")
-        self._exit = asyncio.wrap_future(waiter.submit(self._process.wait))
+        self._exit = asyncio.wrap_future(waiter.submit(self._wait))
         waiter.shutdown(wait=False)
 
     async def becomes_healthy(self) -> bool:
@@ -84,6 +85,13 @@ class Child:
         code = await asyncio.shield(self._exit)
         with contextlib.suppress(OSError), self._lifeline:
             self.complaint = self._lifeline.recv(_MAX_COMPLAINT_BYTES).decode(errors="replace").strip()
+        return code
+
+    def _wait(self) -> int:
+        """Then ends whatever it left in its group, such as the kernels' compiler."""
+        code = self._process.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of only the dead.
+            os.killpg(self._process.pid, signal.SIGKILL)
         return code
 
     async def _exits_within(self, timeout_s: float) -> bool:
