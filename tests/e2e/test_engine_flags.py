@@ -8,7 +8,7 @@ import pytest
 from evenstream.errors import TimedOut
 from evenstream.v1 import inference_pb2 as pb
 from tests.support.rpc import QUESTION, chat, generate, long_prompt, read_until
-from tests.support.servers import free_port, run_program
+from tests.support.servers import free_port, run_first, run_program
 from tests.support.tiny_models import write_tiny_model
 
 
@@ -127,9 +127,16 @@ def test_a_stalled_reader_is_dropped(start_server, tiny):
         list(stalled)
 
 
-def test_the_watchdog_ends_a_backend_whose_step_is_stuck(start_server):
-    server = start_server("--watchdog-s", 0.01, "--max-context", 4096, command="backend")
-    stream = server.grpc.generate(pb.GenerateRequest(prompt_token_ids=long_prompt(4000, 0)))
+STUCK = """
+import time
+from evenstream_backend.engine.executor import Executor
+Executor.execute = lambda *arguments: time.sleep(600)
+"""
+
+
+def test_the_watchdog_ends_a_backend_whose_step_is_stuck(start_server, tiny, tmp_path):
+    server = start_server("--model", tiny(), "--watchdog-s", 2, command="backend", env=run_first(tmp_path, STUCK))
+    stream = server.grpc.generate(pb.GenerateRequest(prompt="Once"))
     next(stream)
     assert server.wait() != 0
     assert "stuck" in server.log

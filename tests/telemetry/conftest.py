@@ -19,6 +19,7 @@ def watched(tiny_model):
     with Collector() as collector:
         flags = ["--model", tiny_model, "--model-name", "tiny", "--parallel", 1, "--api-key", "sesame-1234"]
         flags += ["--metrics-port", metrics_port, "--log-format", "json", "--otlp-endpoint", collector.url]
+        flags += ["--format-max-tokens", 16]
         with Server("serve", *flags, env=PROMPT_EXPORTS) as server:
             server.collector, server.metrics_port = collector, metrics_port
             yield server.wait_until_ready()

@@ -72,14 +72,14 @@ def test_a_hang_up_shows_in_the_gauges_the_cancels_and_the_trace(watched):
 
 def test_a_resume_and_a_guard_stop_are_counted(watched):
     grown = growth(watched)
-    request = {"api_key": watched.api_key, "prompt": "Once", "response_format": {"regex": "(ab){4000}"}}
+    request = {"api_key": watched.api_key, "prompt": "Once", "response_format": {"regex": "(ab){100}"}}
 
     first = generate(watched, **request)
     origin = {"seed": first.accepted.seed, "model_fingerprint": first.accepted.model_fingerprint}
     generate(watched, **request, resume=pb.Resume(**origin, choices=[{"token_ids": first.token_ids[:2]}]))
 
     assert grown("resumes_total") == 1
-    assert grown("guard_stops_total") == 2
+    assert grown("guard_stops_total", guard="token_cap") == 2
 
 
 def test_the_backend_s_own_port_has_the_series_that_the_gateway_relays(watched):
