@@ -17,8 +17,10 @@ logger = logging.getLogger(__name__)
 LLAMA_CPP_PYTHON = "0.3.36"
 """The release whose layouts `internals.h` describes."""
 _AVX2 = ("avx2", "fma", "f16c", "popcnt")
-CPU_FLAGS = {"AVX-512 VNNI": (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"), "AVX2": _AVX2}
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+CPU_FLAGS = {"AVX-512 VNNI": (*_AVX512, "avx512_vnni"), "AVX-512": _AVX512, "AVX2": _AVX2}
 """What each instruction set needs, in Linux's words. The best comes first."""
+_MACROS = {"avx512f": "-DEVENSTREAM_AVX512", "avx512_vnni": "-DEVENSTREAM_VNNI"}
 _SOURCES = Path(__file__).parent
 # No contraction, so that sums round exactly as they are written in every instance of a template.
 _OPTIONS = "-std=c++17 -O2 -shared -fPIC -pthread -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off"
@@ -36,8 +38,8 @@ def instruction_sets() -> list[str]:
 
 
 def compiler_flags(instruction_set: str) -> list[str]:
-    flags = [f"-m{flag.replace('_', '')}" for flag in CPU_FLAGS[instruction_set]]
-    return flags if instruction_set == "AVX2" else [*flags, "-DEVENSTREAM_AVX512"]
+    needs = CPU_FLAGS[instruction_set]
+    return [f"-m{flag.replace('_', '')}" for flag in needs] + [_MACROS[flag] for flag in needs if flag in _MACROS]
 
 
 def build(flags: Sequence[str]) -> Path:

@@ -28,6 +28,7 @@ using Half = uint16_t;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = uint16_t __attribute__((vector_size(4 * LANES)));
 
 template <class T> INLINE T load(const void* from) {
     T value;
@@ -52,7 +53,6 @@ template <class Vector> INLINE void keep_in_register([[maybe_unused]] Vector& va
 #ifdef EVENSTREAM_AVX512
 
 constexpr int NUM_REGISTERS = 32;
-constexpr bool HAS_VNNI = true;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -68,22 +68,13 @@ INLINE Words look_up(__m128i table, Words indexes) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)indexes);
 }
 
-INLINE Ints dot_pairs(Ints total, Ints a, Ints b) {
-    return (Ints)_mm512_dpwssd_epi32((__m512i)total, (__m512i)a, (__m512i)b);
-}
-
-INLINE Ints to_scales(Ints pairs, int which) { return (which ? pairs : (Ints)((Words)pairs << 16)) >> 16; }
-
-constexpr int run_length(int) { return 8; }
-INLINE Ints dot_bytes(Ints run, Words weights, Ints inputs) {
-    return (Ints)_mm512_dpbusd_epi32((__m512i)run, (__m512i)weights, (__m512i)inputs);
-}
-INLINE Ints add_run(Ints total, Ints run, Ints scales) { return total + run * scales; }
+INLINE Ints shuffle_bytes(Ints bytes, Ints order) { return (Ints)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)order); }
+INLINE Shorts multiply_bytes(Words a, Ints b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE Ints multiply_shorts(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
 #else
 
 constexpr int NUM_REGISTERS = 16;
-constexpr bool HAS_VNNI = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -112,24 +103,53 @@ INLINE Words look_up(__m128i table, Words indexes) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)indexes);
 }
 
+// Each byte of `order` picks one of the sixteen bytes around it.
+INLINE Ints shuffle_bytes(Ints bytes, Ints order) { return (Ints)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)order); }
+
+// Both add each product to its neighbour's. The bytes of `a` are unsigned.
+INLINE Shorts multiply_bytes(Words a, Ints b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints multiply_shorts(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+#endif
+
+#ifdef EVENSTREAM_VNNI
+
+constexpr bool HAS_VNNI = true;
+
+INLINE Ints dot_pairs(Ints total, Ints a, Ints b) {
+    return (Ints)_mm512_dpwssd_epi32((__m512i)total, (__m512i)a, (__m512i)b);
+}
+
+INLINE Ints to_scales(Ints pairs, int which) { return (which ? pairs : (Ints)((Words)pairs << 16)) >> 16; }
+
+constexpr int run_length(int) { return 8; }
+INLINE Ints dot_bytes(Ints run, Words weights, Ints inputs) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)run, (__m512i)weights, (__m512i)inputs);
+}
+INLINE Ints add_run(Ints total, Ints run, Ints scales) { return total + run * scales; }
+
+#else
+
+constexpr bool HAS_VNNI = false;
+
 // Adds to each lane the dot product of two pairs of 16-bit numbers.
 INLINE Ints dot_pairs(Ints total, Ints a, Ints b) {
-    total += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    total += multiply_shorts(a, b);
     keep_in_register(total);
     return total;
 }
 
 // One of each lane's pair, in the form in which `add_run` takes it.
 INLINE Ints to_scales(Ints pairs, int which) {
-    Ints order = Ints{0, 1, 2, 3, 0, 1, 2, 3} * 0x04040404 + (which ? 0x03020302 : 0x01000100);
-    return (Ints)_mm256_shuffle_epi8((__m256i)pairs, (__m256i)order);
+    static constexpr int32_t PLACES[] = {0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3};
+    return shuffle_bytes(pairs, load<Ints>(PLACES) * 0x04040404 + (which ? 0x03020302 : 0x01000100));
 }
 
 // `dot_bytes` adds to each lane the dot product of four unsigned weights and four signed inputs. It sums in 16 bits,
 // so after a run whose length depends on the largest weight, `add_run` must scale the run and add it to a total.
 constexpr int run_length(int largest) { return largest < 16 ? 8 : largest < 32 ? 4 : 2; }
 INLINE Ints dot_bytes(Ints run, Words weights, Ints inputs) {
-    run = (Ints)_mm256_add_epi16((__m256i)run, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
+    run = (Ints)((Shorts)run + multiply_bytes(weights, inputs));
     keep_in_register(run);
     return run;
 }

@@ -1,4 +1,4 @@
-"""Each kernel against ggml's own result, over seeded shapes, on both instruction sets."""
+"""Each kernel against ggml's own result, over seeded shapes, on every instruction set."""
 
 import os
 import subprocess
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the kernels need
 SANITIZING = "libasan" in os.environ.get("LD_PRELOAD", "")
 in_ci = pytest.mark.skipif(SANITIZING or os.environ.get("CI") != "true", reason="only in CI, since it compiles again")
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
-EMULATION = ["-DEVENSTREAM_AVX512", "-Wno-psabi", "-O0", "-isystem", str(Path(__file__).with_name("emulated"))]
+EMULATION = ["-Wno-psabi", "-O0", "-isystem", str(Path(__file__).with_name("emulated"))]
 
 
 @pytest.fixture(scope="module", params=instruction_sets()[:1] if SANITIZING else CPU_FLAGS)
@@ -26,7 +26,8 @@ def library(request):
     if request.param in instruction_sets():
         flags = compiler_flags(request.param)
     elif Path("/usr/include/simde").exists() or os.environ.get("CI") == "true":
-        flags = [*compiler_flags("AVX2"), *EMULATION]
+        macros = [flag for flag in compiler_flags(request.param) if flag.startswith("-D")]
+        flags = [*compiler_flags("AVX2"), *macros, *EMULATION]
     else:
         pytest.skip(f"this CPU has no {request.param}, and SIMDe is not installed to emulate it")
     return Library(build([*flags, *WARNINGS, *(["-O0", "-fsanitize=address"] if SANITIZING else [])]))

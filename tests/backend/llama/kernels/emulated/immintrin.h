@@ -8,6 +8,9 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
+#undef _mm512_madd_epi16 // Older releases of SIMDe give this alias four arguments.
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 // Those that older releases of SIMDe lack, each as two halves.
 #define EVENSTREAM_HALVES(Whole, Half, convert, ...)                                                                   \
     [](auto from) {                                                                                                    \
