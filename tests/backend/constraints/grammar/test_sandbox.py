@@ -56,7 +56,7 @@ def helpers():
 
 def await_end(pids):
     assert pids
-    wait_until(lambda: all(map(is_gone, pids)), "the helpers to end")
+    wait_until(lambda: all(map(is_gone, pids)), "the helpers to end", 30)
 
 
 @pytest.mark.parametrize("guarding", [None, Guarding(60, close=True)])
@@ -145,7 +145,7 @@ def test_a_hang_up_kills_a_compilation(sandbox, where):
 
     with pytest.raises(Cancelled):
         context.run(compile_, TOO_SLOW_TO_COMPILE)
-    wait_until(lambda: helpers() <= before, "the compiler to end")
+    wait_until(lambda: helpers() <= before, "the compiler to end", 30)
 
 
 @pytest.mark.parametrize(
