@@ -19,6 +19,7 @@ from evenstream_backend.models.fetch import fetch
 from evenstream_backend.models.source import parse
 from evenstream_cli.models import app
 from tests.backend.models.checkpoints import write_checkpoint, write_split
+from tests.support.servers import run_first
 from tests.support.tiny_models import write_tiny_model
 
 FIRST_SHARD, LAST_SHARD = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
@@ -208,8 +209,7 @@ def test_an_import_that_cannot_fit_is_not_started(checkpoint, monkeypatch, refus
 def test_a_download_that_cannot_fit_is_one_line_and_is_not_started(hub, cache, start_resolving, tmp_path, monkeypatch):
     hub.repos["acme/m"] = {"m.gguf": bytes(2000)}
     full_disk = "import shutil; usage = shutil.disk_usage('/')._replace(free=1000); shutil.disk_usage = lambda _: usage"
-    (tmp_path / "sitecustomize.py").write_text(full_disk)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", run_first(tmp_path, full_disk)["PYTHONPATH"])
     before, _, failure = start_resolving("acme/m").communicate()[1].partition("Traceback")
     assert before == "Downloading acme/m/m.gguf\n"
     assert "the disk has no room for acme/m. Free some space" in failure
